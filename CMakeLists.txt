@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.18)
+project(tandem VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+option(TANDEM_CUDA "Build the CUDA backend if a CUDA compiler is found" ON)
+option(TANDEM_TESTS "Build the tests" ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(third_party/dependencies.cmake)
+include(third_party/cuda.cmake)
+
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror>")
+
+# A static library `tandem_NAME` from source patterns relative to the calling folder.
+function(tandem_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
+  if(NOT sources)
+    set(sources ${PROJECT_SOURCE_DIR}/kernels/base/dtype.cc)
+  endif()
+  add_library(tandem_${name} STATIC ${sources})
+  target_link_libraries(tandem_${name} PUBLIC ${ARG_LINKS})
+endfunction()
+
+add_subdirectory(kernels)
+add_subdirectory(comm)
+add_subdirectory(models)
+add_subdirectory(runtime)
+add_subdirectory(tools)
+if(TANDEM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

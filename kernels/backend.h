@@ -1,0 +1,78 @@
+// One die, as the runtime sees it: memory, and an ordered queue of ops.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/footprint.h"
+#include "kernels/ops.h"
+
+namespace tandem {
+
+enum class Math : uint8_t {
+  kFast,   // May round activations, by no more than to 8 bits, where the weights are not F32.
+  kExact,  // Activations and sums stay in float32.
+};
+
+enum class DieKind : uint8_t { kCpu, kCuda, kPartition };
+
+struct DieInfo {
+  DieKind kind = DieKind::kCpu;
+  std::string name;       // For people: "Tesla K80 (cuda:1)".
+  size_t free_bytes = 0;  // What this die may allocate.
+  int prefill_rows = 0;   // The prompt chunk that keeps it busy.
+};
+
+// Owns an allocation. It must not outlive its Backend.
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Copies `count` rows, numbered through all of a Matrix's experts, to `out` in file layout and without
+// gaps. Safe to call from several threads at once.
+using RowSource = absl::FunctionRef<void(int64_t first, int64_t count, uint8_t* out)>;
+
+// Recorded work that can be queued again.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  virtual absl::Status Launch() = 0;
+};
+
+// Used by one thread at a time, which calls Bind first. Copy, Run and Graph::Launch may only queue
+// their work; it is done, in order, once Finish has returned.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DieInfo& info() const = 0;
+  virtual const Footprint& footprint() const = 0;
+
+  // Makes this die the calling thread's current one.
+  virtual absl::Status Bind() = 0;
+
+  // Zeroed and aligned to 256 bytes. Host memory can be read and written by ops too.
+  virtual absl::StatusOr<Memory> Allocate(size_t bytes) = 0;
+  virtual absl::StatusOr<Memory> AllocateHost(size_t bytes) = 0;
+
+  // Fills the zeroed Footprint::MatrixBytes at `matrix.data`, a bounded piece at a time.
+  virtual absl::Status LoadMatrix(const Matrix& matrix, RowSource source) = 0;
+
+  // Between die and host memory, in any direction.
+  virtual absl::Status Copy(void* to, const void* from, size_t bytes) = 0;
+
+  // Results repeat bit for bit.
+  virtual absl::Status Run(const Op& op, const Step& step) = 0;
+
+  // Records what `enqueue` queues, without running it. Unimplemented on dies that have no graphs.
+  virtual absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) = 0;
+
+  // Waits for all queued work. Calls `keep_waiting` meanwhile, and gives up with its first error.
+  virtual absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) = 0;
+};
+
+}  // namespace tandem

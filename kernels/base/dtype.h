@@ -1,0 +1,56 @@
+// Element types of weights and caches. nvcc compiles this header too.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace tandem {
+
+// The values are GGUF's type ids.
+enum class DType : uint8_t {
+  kF32 = 0,
+  kF16 = 1,
+  kQ4_0 = 2,
+  kQ8_0 = 8,
+  kQ3_K = 11,
+  kQ4_K = 12,
+  kQ5_K = 13,
+  kQ6_K = 14,
+  kBF16 = 30,
+};
+
+// A row in a file is a run of blocks.
+struct DTypeInfo {
+  DType type;
+  std::string_view name;
+  int block_weights;
+  int block_bytes;
+};
+
+inline constexpr DTypeInfo kDTypes[] = {
+    {DType::kF32, "F32", 1, 4},       {DType::kF16, "F16", 1, 2},       {DType::kBF16, "BF16", 1, 2},
+    {DType::kQ4_0, "Q4_0", 32, 18},   {DType::kQ8_0, "Q8_0", 32, 34},   {DType::kQ3_K, "Q3_K", 256, 110},
+    {DType::kQ4_K, "Q4_K", 256, 144}, {DType::kQ5_K, "Q5_K", 256, 176}, {DType::kQ6_K, "Q6_K", 256, 210},
+};
+
+constexpr DTypeInfo InfoOf(DType type) {
+  for (const DTypeInfo& info : kDTypes) {
+    if (info.type == type) return info;
+  }
+  return kDTypes[0];
+}
+
+constexpr bool IsQuantized(DType type) { return InfoOf(type).block_weights > 1; }
+
+// Bytes that `weights` consecutive weights take in a file. They must be whole blocks.
+constexpr size_t RowBytes(DType type, int64_t weights) {
+  return static_cast<size_t>(weights / InfoOf(type).block_weights) * InfoOf(type).block_bytes;
+}
+
+// Empty if the type is not one that tandem supports. Names match in any letter case.
+std::optional<DType> DTypeFromId(uint32_t gguf_id);
+std::optional<DType> DTypeFromName(std::string_view name);
+
+}  // namespace tandem

@@ -1,0 +1,1 @@
+tandem_library(cpu SOURCES *.cc LINKS tandem_quant)

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace tandem {
+
+struct CpuOptions {
+  int index = 0;    // This die's number, for its name.
+  int dies = 1;     // How many dies share the machine's memory.
+  int threads = 1;  // Counting the one that calls the backend.
+  Math math = Math::kFast;
+};
+
+// A die made of host threads. Ops are done when Run returns; results do not depend on `threads`.
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const CpuOptions& options);
+
+// Processors that this process may use, after affinity masks and container quotas.
+int UsableProcessors();
+
+}  // namespace tandem

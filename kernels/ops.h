@@ -1,0 +1,201 @@
+// The operations that a die's program is made of. Every backend implements all of them, for any
+// number of rows (tokens), so there is one forward pass: the one that runtime/plan/lower.cc writes.
+//
+// Activations are dense row-major floats, [rows][width]; a buffer starts on a 256-byte edge, a row
+// anywhere. No op has an empty dimension. nvcc compiles this header too.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "kernels/base/dtype.h"
+#include "kernels/base/token.h"
+
+namespace tandem {
+
+enum class Phase : uint8_t {
+  kDecode,   // Each row is the next token of a different sequence.
+  kPrefill,  // The rows are consecutive tokens of one sequence.
+};
+
+struct RowInfo {
+  int32_t sequence;
+  int32_t position;
+};
+
+// What changes from one token to the next is read from die memory, so a captured graph is never patched.
+struct Step {
+  Phase phase = Phase::kDecode;
+  int rows = 1;
+  const RowInfo* row_info = nullptr;    // [rows].
+  const uint32_t* first_tag = nullptr;  // Numbers this step's exchanges; see kernels/mailbox.h.
+  std::byte* scratch = nullptr;         // Footprint::ScratchBytes of the op; holds nothing between ops.
+};
+
+// `count` matrices (one per expert) of [rows = outputs][cols = inputs], in the backend's own layout.
+struct Matrix {
+  const std::byte* data = nullptr;
+  DType type = DType::kF32;
+  int rows = 0;
+  int cols = 0;
+  int count = 1;
+};
+
+// The vector that an op multiplies by: an element-wise step folded into it.
+struct Input {
+  enum Kind : uint8_t {
+    kPlain,          // x
+    kRmsNorm,        // weight * x / sqrt(mean(x^2) + eps)
+    kSwiGlu,         // silu(gate) * x
+    kGatedHeadNorm,  // kRmsNorm of each run of `head_dim` (weight is [head_dim]), times silu(gate)
+  };
+  Kind kind = kPlain;
+  const float* x = nullptr;
+  const float* gate = nullptr;
+  const float* weight = nullptr;
+  float eps = 0;
+  int head_dim = 0;
+};
+
+inline constexpr int kNoBarrier = -1;
+
+// out_i = matrix_i * input + bias_i for up to four matrices of one width and any mix of types.
+struct ProjectOp {
+  static constexpr int kMaxTargets = 4;
+  struct Target {
+    Matrix matrix;
+    const float* bias = nullptr;  // Optional.
+    float* out = nullptr;         // [rows][matrix.rows].
+  };
+  Input input;
+  Target targets[kMaxTargets];
+  int target_count = 0;
+  bool accumulate = false;   // Add to `out` instead of replacing it.
+  int barrier = kNoBarrier;  // An AllReduceOp of the single target, folded in. Only with a Mailbox.
+};
+
+// One of a token's chosen experts.
+struct ExpertChoice {
+  int32_t expert;
+  float weight;
+};
+
+// First half of a mixture of experts. Chooses each row's `used` experts with the largest router logits
+// (best first, the lower index on a tie), weighted by a softmax over the chosen; then applies their gate
+// and up matrices, and the shared expert's. A die may hold no share of the routed or of the shared
+// experts: those matrices then have no rows, here, and no columns in ExpertsDownOp.
+struct ExpertsUpOp {
+  Input input;                           // kRmsNorm.
+  const float* router_logits = nullptr;  // [rows][gate.count].
+  int used = 0;
+  Matrix gate, up;
+  Matrix shared_gate, shared_up;
+  ExpertChoice* choices = nullptr;   // Out: [rows][used].
+  float* gate_out = nullptr;         // [rows][used][gate.rows].
+  float* up_out = nullptr;           // Likewise.
+  float* shared_gate_out = nullptr;  // [rows][shared_gate.rows].
+  float* shared_up_out = nullptr;    // Likewise.
+};
+
+// Second half: out = sum of weight_e * down_e * (silu(gate_e) * up_e) over the choices, plus
+// sigmoid(shared_logit) * shared_down * (silu(shared_gate) * shared_up).
+struct ExpertsDownOp {
+  const ExpertChoice* choices = nullptr;
+  int used = 0;
+  Matrix down, shared_down;  // down.rows is the width of `out` even if it has no columns.
+  const float* gate = nullptr;
+  const float* up = nullptr;
+  const float* shared_gate = nullptr;
+  const float* shared_up = nullptr;
+  const float* shared_logit = nullptr;  // [rows].
+  float* out = nullptr;
+  bool accumulate = false;
+  int barrier = kNoBarrier;  // As in ProjectOp.
+};
+
+// Normalises and rotates q and k, appends k and v to the cache, attends causally, applies the gate.
+struct AttentionOp {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  // Query head h reads KV head (h + group_offset) / group_size. The offset is not 0 on a die whose
+  // first query head is in the middle of a group.
+  int group_size = 1;
+  int group_offset = 0;
+  bool gated = false;  // Each head of q is followed by as many gate values; out *= sigmoid(gate).
+
+  const float* q = nullptr;       // [rows][heads][head_dim], or [rows][heads][2][head_dim] if gated.
+  const float* k = nullptr;       // [rows][kv_heads][head_dim].
+  const float* v = nullptr;       // Likewise.
+  const float* q_norm = nullptr;  // Optional RMS norm weights, [head_dim].
+  const float* k_norm = nullptr;
+  float eps = 0;
+
+  // Pair j < rope_pairs turns by position * rope_frequencies[j] radians and is scaled by rope_scale.
+  // It is elements (2j, 2j + 1) if rope_adjacent, else (j, j + rope_pairs).
+  const float* rope_frequencies = nullptr;
+  int rope_pairs = 0;
+  float rope_scale = 1;
+  bool rope_adjacent = false;
+
+  DType cache_type = DType::kF16;  // kF16 or kF32.
+  int context = 0;
+  std::byte* k_cache = nullptr;  // [sequence][kv_heads][context][head_dim].
+  std::byte* v_cache = nullptr;
+
+  float* out = nullptr;  // [rows][heads][head_dim].
+};
+
+// The gated delta rule: convolution, SiLU, q and k norms, state update and read-out. Value head h uses
+// key head h % key_heads. Position 0 starts from zeros whatever `history` and `state` hold.
+struct DeltaOp {
+  int key_heads = 0;
+  int value_heads = 0;
+  int head_dim = 0;
+  int taps = 0;
+  float eps = 0;
+
+  const float* qkv = nullptr;      // [rows][channels]: query, key, then value heads.
+  const float* alpha = nullptr;    // [rows][value_heads].
+  const float* beta = nullptr;     // Likewise.
+  const float* conv = nullptr;     // [channels][taps]; the last tap takes the current token.
+  const float* decay = nullptr;    // [value_heads], negative.
+  const float* dt_bias = nullptr;  // [value_heads].
+
+  float* history = nullptr;  // [sequence][taps][channels]: the qkv of position p is at p % taps.
+  float* state = nullptr;    // [sequence][value_heads][value index][key index].
+  float* out = nullptr;      // [rows][value_heads][head_dim].
+
+  constexpr int channels() const { return (2 * key_heads + value_heads) * head_dim; }
+};
+
+// x = 0: the contribution of a die that has no share of a block.
+struct ClearOp {
+  float* x = nullptr;
+  int width = 0;
+};
+
+// Lists, in any order, a superset of each row's `*wanted` largest logits, with all that tie with the
+// last of those. A NaN counts as larger than any number.
+struct CandidatesOp {
+  static constexpr int kMaxWanted = 256;
+  const float* logits = nullptr;  // [rows][width].
+  int width = 0;
+  Token first_token = 0;            // The token of column 0.
+  const int32_t* wanted = nullptr;  // In die memory, 1 to kMaxWanted.
+  Candidate* candidates = nullptr;  // In host memory: [rows][width], of which `counts` are written.
+  int32_t* counts = nullptr;        // In host memory: [rows].
+};
+
+// x = the sum of every die's x, with the same bits on all. A Transport runs it, not a Backend.
+struct AllReduceOp {
+  float* x = nullptr;
+  int width = 0;
+  int barrier = 0;  // Counts the exchanges of one step from 0.
+};
+
+using Op = std::variant<ProjectOp, ExpertsUpOp, ExpertsDownOp, AttentionOp, DeltaOp, ClearOp, CandidatesOp,
+                        AllReduceOp>;
+
+}  // namespace tandem

@@ -1,0 +1,46 @@
+// A model's settings and weights under their GGUF names and conventions, whatever stores them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/base/dtype.h"
+#include "kernels/base/progress.h"
+#include "models/metadata.h"
+
+namespace tandem {
+
+// `count` matrices of [rows][cols]. A vector is one row.
+struct Tensor {
+  std::string name;
+  DType type = DType::kF32;
+  int64_t count = 1;
+  int64_t rows = 1;
+  int64_t cols = 0;
+
+  // Row `index` (below count * rows) in file layout, with any alignment: a pointer into the mapped file,
+  // or to `scratch` (row_bytes() long) if the row had to be made. Keeps its file mapped, and is safe to
+  // call from several threads at once.
+  std::function<const uint8_t*(int64_t index, uint8_t* scratch)> row;
+
+  size_t row_bytes() const { return RowBytes(type, cols); }
+  size_t bytes() const { return row_bytes() * rows * count; }
+};
+
+struct Checkpoint {
+  Metadata metadata;
+  std::vector<Tensor> tensors;  // Names are unique.
+
+  // Null if there is none.
+  const Tensor* Find(std::string_view name) const;
+};
+
+// Opens a GGUF file or shard, a Hugging Face folder, or "hf:OWNER/NAME[:QUANT]", which is downloaded
+// unless it is cached. Reads headers only: weights stay in the mapped files.
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progress& progress = {});
+
+}  // namespace tandem

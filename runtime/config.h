@@ -1,0 +1,65 @@
+// The engine's settings, and the one place that knows their names and which combinations exist.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "kernels/backend.h"
+#include "kernels/base/dtype.h"
+
+namespace tandem {
+
+enum class Scheme : uint8_t { kAuto, kTp, kSingle };
+enum class Comm : uint8_t { kAuto, kNccl, kPeer, kNone };  // kNone: one die has nobody to talk to.
+enum class Graphs : uint8_t { kAuto, kWhole, kFragments, kOff };
+
+struct DieSelection {
+  std::optional<DieKind> kind;  // Empty: auto.
+  std::vector<int> devices;     // CUDA ordinals; for partitions, the one GPU.
+  int partition_sms = 0;        // 0: half of the GPU each.
+  int cpu_dies = 0;
+};
+
+struct RunConfig {
+  static constexpr int kMaxSequences = 16;
+
+  DieSelection dies;
+  Scheme scheme = Scheme::kAuto;
+  Comm comm = Comm::kAuto;
+  Graphs graphs = Graphs::kAuto;
+  Math math = Math::kFast;
+  std::optional<DType> kv;  // Empty: F16, or F32 under Math::kExact.
+  int context = 0;          // Tokens per sequence. 0: the model's own, cut to what fits and to 32768.
+  int chunk = 0;            // Prompt tokens per pass. 0: what suits the dies.
+  int sequences = 1;        // Sequences that can be decoded together.
+  int threads = 0;          // Host threads in all. 0: one per processor.
+  double timeout_s = 30;    // How long one die may wait for another.
+};
+
+// An engine flag, without its dashes.
+struct EngineOption {
+  std::string_view name;
+  std::string_view help;
+};
+absl::Span<const EngineOption> EngineOptions();
+
+// Parses one flag's value, in any letter case. The error lists what is allowed.
+absl::Status SetOption(RunConfig& config, std::string_view name, std::string_view value);
+
+// Refuses, with the reason, settings that cannot go together on any machine.
+absl::Status Validate(const RunConfig& config);
+
+// Values as SetOption takes them.
+std::string ToString(const DieSelection& dies);
+std::string_view ToString(Scheme scheme);
+std::string_view ToString(Comm comm);
+std::string_view ToString(Graphs graphs);
+std::string_view ToString(Math math);
+std::string_view ToString(DieKind kind);  // "cpu", "cuda" or "partition".
+
+}  // namespace tandem

@@ -1,0 +1,78 @@
+// A model loaded on its dies: tokens in, logits out.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/base/progress.h"
+#include "kernels/base/token.h"
+#include "models/checkpoint.h"
+#include "runtime/config.h"
+
+namespace tandem {
+
+struct DieUsage {
+  DieInfo die;
+  size_t weight_bytes = 0;
+  size_t cache_bytes = 0;  // KV cache and recurrent state, for all sequences.
+  size_t work_bytes = 0;   // Activations, scratch and the transport's buffers.
+};
+
+struct EngineInfo {
+  RunConfig config;  // As in effect: nothing is left on auto.
+  std::vector<DieUsage> dies;
+  int vocabulary = 0;
+  size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
+};
+
+// What the model expects next: `candidates` or `logits`, as was asked for.
+struct Prediction {
+  std::vector<Candidate> candidates;  // Best first; the lower token first on a tie.
+  std::vector<float> logits;          // One per token of the vocabulary.
+};
+
+// Used by one thread at a time. A refused argument changes nothing; after a die has failed, every call
+// returns that error. Logits that are not numbers are an error.
+class Engine {
+ public:
+  // For `candidates` below: 1 to kMaxCandidates picks that many on the dies, kAllLogits copies all.
+  static constexpr int kAllLogits = 0;
+  static constexpr int kMaxCandidates = CandidatesOp::kMaxWanted;
+
+  struct Next {
+    int sequence;
+    Token token;
+  };
+
+  // Logs what each `auto` chose, and why. The engine does not refer to `checkpoint` afterwards.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(const Checkpoint& checkpoint, const RunConfig& config,
+                                                        const Progress& progress = {});
+  virtual ~Engine() = default;
+
+  virtual const EngineInfo& info() const = 0;
+
+  // Tokens that `sequence` holds.
+  virtual int Length(int sequence) const = 0;
+
+  // Forgets all but the first `length` tokens, and returns how many are left: none, if anything had to
+  // go and the model has recurrent state, which cannot be rewound.
+  virtual int Truncate(int sequence, int length) = 0;
+
+  // Appends `tokens` in chunks, and predicts what follows the last.
+  virtual absl::StatusOr<Prediction> Prefill(int sequence, absl::Span<const Token> tokens,
+                                             int candidates) = 0;
+
+  // As Prefill, but hands the logits after every token to `sink`, in order.
+  virtual absl::Status PrefillAll(int sequence, absl::Span<const Token> tokens,
+                                  absl::FunctionRef<absl::Status(absl::Span<const float>)> sink) = 0;
+
+  // Appends one token to each of several different sequences, in one pass and one host round trip.
+  virtual absl::StatusOr<std::vector<Prediction>> Decode(absl::Span<const Next> batch, int candidates) = 0;
+};
+
+}  // namespace tandem
