@@ -1,0 +1,51 @@
+// Turns a chat into the prompt that a model was trained on.
+#pragma once
+
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/base/token.h"
+#include "models/metadata.h"
+#include "models/text/tokenizer.h"
+
+namespace tandem {
+
+// A Jinja chat template, parsed once. Immutable, so threads may share one.
+//
+// A request is the body of a chat-completions call. These fields are read, and null counts as absent:
+//   messages               [{role, content: text or [{type: "text", text}], tool_calls, ...}]
+//   tools                  [{type: "function", function: {...}}]
+//   chat_template_kwargs   further variables for the template, such as {"enable_thinking": false}
+//   add_generation_prompt  whether to open the assistant's reply; true by default
+// A malformed request, or one that the template refuses, is an InvalidArgument error that names the cause.
+class ChatTemplate {
+ public:
+  // The model's own template. NotFound, with the remedy, if it has none.
+  static absl::StatusOr<ChatTemplate> Create(const Metadata& metadata);
+
+  // `source` in its place. The metadata supplies the variables `bos_token` and `eos_token`.
+  static absl::StatusOr<ChatTemplate> FromSource(std::string_view source, const Metadata& metadata);
+
+  // The prompt's text, as Transformers' apply_chat_template gives it.
+  absl::StatusOr<std::string> Render(const nlohmann::ordered_json& request) const;
+
+  // The prompt's tokens. Only the template can write a control token: a spelling of one inside a message
+  // or a tool stays text. BOS comes first if the model asks for it or the template writes it, but not twice.
+  absl::StatusOr<std::vector<Token>> Encode(const nlohmann::ordered_json& request,
+                                            const Tokenizer& tokenizer) const;
+
+  const std::string& source() const;
+
+ private:
+  struct Parts;
+
+  explicit ChatTemplate(std::shared_ptr<const Parts> parts);
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace tandem
