@@ -1,1 +1,163 @@
-int main() { return 0; }
+// The program's entry: sets up the process, parses the command line and turns errors into exit statuses.
+#include <fcntl.h>
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+#include <exception>
+#include <memory>
+#include <new>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "tools/commands/command.h"
+#include "tools/commands/console.h"
+
+namespace tandem {
+namespace {
+
+std::vector<std::unique_ptr<Command>> AllCommands() {
+  std::vector<std::unique_ptr<Command>> commands;
+  return commands;
+}
+
+void PrepareProcess() {
+  // A closed standard stream must go on failing, not become the next file that is opened.
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+  // With these ignored, the write fails and is reported.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGBUS, [](int) {
+    constexpr char kMessage[] = "\nerror: a model file shrank or became unreadable while in use; try again\n";
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage, sizeof(kMessage) - 1);
+    _exit(1);
+  });
+
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("tandem"));
+  spdlog::set_pattern(absl::StrCat(CanRedraw() ? kEraseLine : "", "%l: %v"));  // Over any progress bar.
+}
+
+std::string Examples(const std::vector<std::string>& lines) {
+  return absl::StrCat("Examples:\n  ", absl::StrJoin(lines, "\n  "));
+}
+
+// A command, and the parser's record of what was given for it.
+class Subcommand {
+ public:
+  Subcommand(CLI::App& program, std::unique_ptr<Command> command) : command_(std::move(command)) {
+    const Command::About about = command_->about();
+    parser_ = program.add_subcommand(about.name, about.summary)->group("Commands");
+    parser_->footer(Examples(about.examples));
+    command_->Declare(flags_);
+    for (const Flag& flag : flags_.all()) {
+      const bool is_switch = !flag.positional() && flag.value_name.empty();
+      CLI::Option* option = is_switch ? parser_->add_flag(flag.names)->disable_flag_override()
+                                      : parser_->add_option(flag.names)->type_name(flag.value_name);
+      if (flag.repeatable) option->take_all();
+      options_.push_back(option->description(flag.help)->group(flag.group)->required(flag.required));
+    }
+  }
+
+  bool chosen() const { return parser_->parsed(); }
+
+  absl::Status Run() const {
+    for (size_t i = 0; i < options_.size(); ++i) {
+      const Flag& flag = flags_.all()[i];
+      const std::string name = options_[i]->get_name();
+      if (options_[i]->count() > 1 && !flag.repeatable) return UsageError(name + " is given more than once");
+      for (const std::string& value : options_[i]->results()) {
+        const absl::Status status = flag.set(value);
+        if (status.ok()) continue;
+        const std::string message(status.message());
+        return UsageError(message.find(name) == std::string::npos ? absl::StrCat(name, ": ", message)
+                                                                  : message);
+      }
+    }
+    return command_->Run();
+  }
+
+ private:
+  std::unique_ptr<Command> command_;
+  Flags flags_;
+  CLI::App* parser_;
+  std::vector<CLI::Option*> options_;  // One for each of flags_.
+};
+
+// Sets `help` to the command line that explains a wrong usage.
+absl::Status Dispatch(int argc, char** argv, std::string& help) {
+  CLI::App program("Runs one language model across the dies of a Tesla K80, other NVIDIA GPUs or the CPU.",
+                   "tandem");
+  program.set_version_flag("--version", "tandem " TANDEM_VERSION, "Print the version and exit");
+  program.require_subcommand(0, 1);
+  program.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  program.get_formatter()->label("Positionals", "Arguments");
+
+  std::vector<Subcommand> subcommands;
+  std::vector<std::string> names;
+  std::vector<std::string> examples;
+  for (std::unique_ptr<Command>& command : AllCommands()) {
+    names.push_back(command->about().name);
+    examples.push_back(command->about().examples.at(0));
+    subcommands.emplace_back(program, std::move(command));
+  }
+  program.footer(Examples(examples) + "\n\n'tandem COMMAND --help' lists a command's flags.");
+
+  const std::string first = argc > 1 ? argv[1] : "";
+  const std::string choices = "; the commands are " + absl::StrJoin(names, ", ");
+  if (std::find(names.begin(), names.end(), first) != names.end()) {
+    help = "tandem " + first + " --help";
+  } else if (!first.empty() && first.front() != '-') {
+    return UsageError("'" + first + "' is not a command" + choices);
+  }
+
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::Success& request) {  // For the help or the version.
+    std::ostringstream text;
+    program.exit(request, text, text);
+    return Print(text.str());
+  } catch (const CLI::ParseError& error) {
+    return UsageError(error.what());
+  }
+  for (const Subcommand& subcommand : subcommands) {
+    if (subcommand.chosen()) return subcommand.Run();
+  }
+  return UsageError("no command is given" + choices);
+}
+
+int Main(int argc, char** argv) {
+  PrepareProcess();
+  std::string help = "tandem --help";
+  const absl::Status status = Dispatch(argc, argv, help);
+  if (status.ok()) return 0;
+  spdlog::error("{}", std::string(status.message()));
+  if (!IsUsageError(status)) return 1;
+  PrintAside("See '" + help + "'.\n");
+  return 2;
+}
+
+}  // namespace
+}  // namespace tandem
+
+int main(int argc, char** argv) {
+  try {
+    return tandem::Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    tandem::PrintAside("error: out of host memory; close other programs, or try a smaller model or --ctx\n");
+  } catch (const std::exception& error) {
+    tandem::PrintAside("error: an internal fault, please report it: ");
+    tandem::PrintAside(error.what());
+    tandem::PrintAside("\n");
+  } catch (...) {
+    tandem::PrintAside("error: an internal fault of unknown kind, please report it\n");
+  }
+  return 1;
+}

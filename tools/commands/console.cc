@@ -1,0 +1,137 @@
+#include "tools/commands/console.h"
+
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace tandem {
+namespace {
+
+// Returns errno, or 0.
+int WriteAll(int fd, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(fd, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EAGAIN) {  // Whoever started us left the stream non-blocking.
+      pollfd stream{fd, POLLOUT, 0};
+      poll(&stream, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  return 0;
+}
+
+int TerminalColumns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+class ProgressDisplay {
+ public:
+  ProgressDisplay() = default;
+  ProgressDisplay(const ProgressDisplay&) = delete;
+  ProgressDisplay& operator=(const ProgressDisplay&) = delete;
+  ~ProgressDisplay() { Erase(); }
+
+  void Update(std::string_view label, uint64_t done, uint64_t total) {
+    const Clock::time_point now = Clock::now();
+    if (label != label_ || done < first_done_) {
+      Erase();
+      label_ = label;
+      first_done_ = done;
+      started_ = drawn_ = now;
+    }
+    const bool finished = total > 0 && done >= total;
+    const auto interval = std::chrono::milliseconds(redraw_ ? 100 : 5000);
+    if (finished ? !shown_ : now - drawn_ < interval) return;
+
+    const std::string figures = Figures(done, total, std::chrono::duration<double>(now - started_).count());
+    PrintAside(redraw_ ? kEraseLine + Bar(done, total, figures) : absl::StrCat(label_, ": ", figures));
+    if (finished || !redraw_) PrintAside("\n");
+    drawn_ = now;
+    shown_ = !finished;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Erase() {
+    if (redraw_ && shown_) PrintAside(kEraseLine);
+    shown_ = false;
+  }
+
+  std::string Figures(uint64_t done, uint64_t total, double seconds) const {
+    // What a resumed job had at its start does not count towards the rate.
+    const double rate = static_cast<double>(done - first_done_) / seconds;
+    if (total == 0)
+      return absl::StrCat(FormatBytes(static_cast<double>(done)), ", ", FormatBytes(rate), "/s");
+    std::string text = absl::StrFormat("%3d%% of %s, %s/s", std::min(done, total) * 100 / total,
+                                       FormatBytes(static_cast<double>(total)), FormatBytes(rate));
+    if (done < total && rate > 0) {
+      const auto left = static_cast<int64_t>(static_cast<double>(total - done) / rate) + 1;
+      absl::StrAppendFormat(&text, ", %d:%02d left", left / 60, left % 60);
+    }
+    return text;
+  }
+
+  // Stays within one line, as a line that wraps cannot be drawn again.
+  std::string Bar(uint64_t done, uint64_t total, const std::string& figures) const {
+    constexpr int kFigureColumns = 48;
+    const int columns = TerminalColumns() - 1;
+    std::string line = label_.substr(0, std::max(columns - kFigureColumns, 12)) + " ";
+    const int width = std::min(columns - kFigureColumns - static_cast<int>(line.size()) - 3, 30);
+    if (width >= 5 && total > 0) {
+      const uint64_t filled = std::min(done, total) * width / total;
+      absl::StrAppend(&line, "[", std::string(filled, '#'), std::string(width - filled, '.'), "] ");
+    }
+    return (line + figures).substr(0, columns);
+  }
+
+  const bool redraw_ = CanRedraw();
+  std::string label_;
+  uint64_t first_done_ = 0;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point drawn_ = started_;
+  bool shown_ = false;  // This job has been shown, and not yet as finished.
+};
+
+}  // namespace
+
+absl::Status Print(std::string_view text) {
+  const int error = WriteAll(STDOUT_FILENO, text);
+  if (error == 0) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("cannot write to standard output: ", std::strerror(error)));
+}
+
+void PrintAside(std::string_view text) { WriteAll(STDERR_FILENO, text); }
+
+bool CanRedraw() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDERR_FILENO) == 1 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+Progress ConsoleProgress() {
+  return [display = std::make_shared<ProgressDisplay>()](
+             std::string_view label, uint64_t done, uint64_t total) { display->Update(label, done, total); };
+}
+
+std::string FormatBytes(double bytes) {
+  if (bytes >= 0x1p30) return absl::StrFormat("%.2f GiB", bytes / 0x1p30);
+  if (bytes >= 0x1p20) return absl::StrFormat("%.1f MiB", bytes / 0x1p20);
+  if (bytes >= 0x1p10) return absl::StrFormat("%.1f KiB", bytes / 0x1p10);
+  return absl::StrFormat("%.0f B", bytes);
+}
+
+}  // namespace tandem
