@@ -1,0 +1,103 @@
+"""Fixtures for the tests that use the `tandem` program as a user would.
+
+TANDEM_BIN names the program (default: build/tandem), and TANDEM_LLAMA_CPP the prefix of a llama.cpp
+installation (default: the one that tools/test.sh fetches).
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import tiny_gguf
+from harness.llama_cpp import LlamaCpp
+from harness.program import Tandem
+
+ROOT = Path(__file__).resolve().parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        for item in items:
+            if item.get_closest_marker("full"):
+                item.add_marker(pytest.mark.skip(reason="slow; run tools/test.sh --full"))
+
+
+def unavailable(reason):
+    """Skips a test that lacks something which set-up fetches. CI has no such excuse."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def tandem():
+    """The program: `tandem("run", model, "-p", "Hi").stdout`."""
+    path = Path(os.environ.get("TANDEM_BIN", ROOT / "build" / "tandem")).resolve()
+    if not os.access(path, os.X_OK):
+        pytest.fail(f"no program at {path}; run tools/test.sh, or set TANDEM_BIN", pytrace=False)
+    return Tandem(path)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(tmp_path_factory):
+    """llama.cpp's tools and logits."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("TANDEM_CACHE") or user_cache / "tandem")
+    prefix = Path(os.environ.get("TANDEM_LLAMA_CPP") or cache / "llama.cpp")
+    if not (prefix / "bin" / "llama-quantize").exists():
+        unavailable(f"no llama.cpp in {prefix}; install micromamba or conda, and run tools/test.sh again")
+    return LlamaCpp(prefix, tmp_path_factory.mktemp("llama_cpp"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3", heads=6)` is the path of a seeded F32 GGUF file; tiny_gguf.Shape has the options.
+
+    Tests share these files, so copy one before changing it.
+    """
+    folder = tmp_path_factory.mktemp("tiny")
+    paths = {}
+
+    def get(architecture, **options):
+        key = repr((architecture, sorted(options.items())))
+        if key not in paths:
+            paths[key] = tiny_gguf.write(
+                folder / f"{architecture}-{len(paths)}.gguf", architecture, **options
+            )
+        return paths[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """`real_model("OWNER/NAME")` is that model's folder in the Hugging Face cache, fetched if need be.
+
+    `weights=False` leaves the weights out. With `optional=True`, even CI may go without the model.
+    """
+    import huggingface_hub
+
+    def get(name, *, weights=True, optional=False):
+        patterns = ["*.json", "*.jinja", "merges.txt"] + (["*.safetensors"] if weights else [])
+        try:
+            folder = huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=["*/*"], etag_timeout=60
+            )
+        except Exception as error:  # The client's errors share no narrower base.
+            skip = pytest.skip if optional else unavailable
+            skip(f"{name} cannot be fetched: {type(error).__name__}")
+        return Path(folder)
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def smollm2(real_model):
+    """The folder of a small trained chat model."""
+    return real_model(SMOLLM2)

@@ -1,0 +1,1 @@
+"""What the end-to-end tests share. conftest.py turns it into fixtures."""

@@ -1,0 +1,53 @@
+"""llama.cpp as an independent reference."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+from harness.program import read_logits, run
+
+
+class LlamaCpp:
+    def __init__(self, prefix, scratch):
+        self.prefix = prefix
+        self._scratch = scratch
+
+    def run(self, tool, *arguments, **options):
+        """Runs a tool such as "llama-gguf-split"; the options are those of `program.run`."""
+        return run(self.prefix / "bin" / tool, *arguments, **options)
+
+    def quantize(self, source, target, kind, *flags):
+        """Writes `target` and returns it. Give "--pure" to have every matrix take `kind`."""
+        self.run("llama-quantize", *flags, source, target, kind, 1)
+        return target
+
+    def expand(self, source, target):
+        """Writes a copy of `source` with the same weights, exactly, as F32."""
+        return self.quantize(source, target, "F32", "--allow-requantize")
+
+    def tokenize(self, model, text):
+        """As `tandem tokenize`: special tokens parsed, and BOS as the model asks."""
+        file = self._scratch / "text"
+        file.write_bytes(text.encode() if isinstance(text, str) else text)
+        flags = ["--ids", "--no-escape", "--log-disable"]
+        return json.loads(self.run("llama-tokenize", "-m", model, "-f", file, *flags).stdout)
+
+    def logits(self, model, ids, *, exact=True):
+        """One row of logits per id, decoded one at a time on the CPU.
+
+        `exact` keeps the cache and attention in float32; otherwise llama.cpp runs with its defaults. Either
+        way it rounds activations when the weights are not F32, so `expand` a file to get a true reference.
+        """
+        out = self._scratch / "logits"
+        run(self._oracle, model, out, "exact" if exact else "default", *ids)
+        return read_logits(out, len(ids))
+
+    @functools.cached_property
+    def _oracle(self):
+        program, libraries = self._scratch / "llama_logits", self.prefix / "lib"
+        source = Path(__file__).with_name("llama_logits.cc")
+        flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-isystem", self.prefix / "include"]
+        links = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
+        run(os.environ.get("CXX", "c++"), *flags, source, "-o", program, *links)
+        return program

@@ -1,0 +1,59 @@
+"""Runs programs with a time limit, and explains their failures."""
+
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+
+def run(*arguments, status=0, timeout=300, input=None, env=None, cwd=None, text=True):
+    """Returns the CompletedProcess, having checked that it exited with `status` (None: any, but no signal).
+
+    `env` adds to the environment; a value of None removes that variable. With `text`, the output is decoded
+    as UTF-8, and line ends stay as they were written.
+    """
+    command = [a if isinstance(a, bytes) else str(a) for a in arguments]
+    environment = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}
+    stdin = input.encode() if isinstance(input, str) else input or b""
+    result = subprocess.run(
+        command, input=stdin, capture_output=True, timeout=timeout, env=environment, cwd=cwd
+    )
+    errors = result.stderr.decode(errors="replace")
+    if result.returncode < 0 or status not in (None, result.returncode):
+        shown = shlex.join(map(os.fsdecode, command))
+        raise AssertionError(
+            f"{shown[:500]}\nended with {result.returncode}, not {status}:\n{errors[-3000:]}"
+        )
+    if text:
+        result.stdout, result.stderr = result.stdout.decode(errors="replace"), errors
+    return result
+
+
+def read_logits(path, tokens):
+    return np.fromfile(path, "<f4").reshape(tokens, -1)
+
+
+class Tandem:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, *arguments, **options):
+        """Runs a command; the options are those of `run`."""
+        return run(self.path, *arguments, **options)
+
+    def logits(self, model, ids, *flags):
+        """One row of logits per id."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder) / "logits"
+            self("score", model, "--ids", ",".join(map(str, ids)), "--logits", out, *flags)
+            return read_logits(out, len(ids))
+
+    def tokenize(self, model, text):
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder) / "text"
+            file.write_bytes(text.encode() if isinstance(text, str) else text)
+            return json.loads(self("tokenize", model, "-f", file).stdout)
