@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,12 +36,16 @@ struct Checkpoint {
   Metadata metadata;
   std::vector<Tensor> tensors;  // Names are unique.
 
+  // By key, the GGUF type id of each value (of a list: its elements) if the source was a GGUF file.
+  std::map<std::string, uint32_t, std::less<>> stored_types;
+
   // Null if there is none.
   const Tensor* Find(std::string_view name) const;
 };
 
 // Opens a GGUF file or shard, a Hugging Face folder, or "hf:OWNER/NAME[:QUANT]", which is downloaded
-// unless it is cached. Reads headers only: weights stay in the mapped files.
+// unless it is cached. Reads headers only: weights stay in the mapped files. Layers for
+// multi-token prediction are left out, of `block_count` too, and fused experts appear as gate and up.
 absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progress& progress = {});
 
 }  // namespace tandem

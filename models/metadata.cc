@@ -30,6 +30,8 @@ absl::StatusOr<T> Get(const Metadata::Entries& entries, std::string_view key, st
 
 void Metadata::Set(std::string key, Value value) { entries_[std::move(key)] = std::move(value); }
 
+void Metadata::Erase(std::string_view key) { entries_.erase(std::string(key)); }
+
 bool Metadata::Has(std::string_view key) const { return entries_.find(key) != entries_.end(); }
 
 absl::StatusOr<bool> Metadata::Bool(std::string_view key, std::optional<bool> fallback) const {

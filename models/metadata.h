@@ -20,6 +20,7 @@ class Metadata {
   using Entries = std::map<std::string, Value, std::less<>>;
 
   void Set(std::string key, Value value);
+  void Erase(std::string_view key);
   bool Has(std::string_view key) const;
   const Entries& entries() const { return entries_; }
 

@@ -1,0 +1,34 @@
+// Tensors made of other tensors' rows. Nothing is read or copied until a row is asked for.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "models/checkpoint.h"
+
+namespace tandem {
+
+// Where the item that belongs at a position is found.
+using IndexMap = std::function<int64_t(int64_t)>;
+
+// Cuts each matrix, whose rows must be even in number, into its first and its last rows.
+std::pair<Tensor, Tensor> SplitRows(const Tensor& fused, std::string first_name, std::string second_name);
+
+// One tensor from single matrices of the same type and shape.
+Tensor Stack(std::vector<Tensor> matrices);
+
+Tensor PermuteRows(Tensor tensor, IndexMap source_row);
+
+// Reorders each row in runs of `run` weights. Not for quantised types.
+Tensor PermuteColumns(Tensor tensor, int64_t run, IndexMap source_run);
+
+// In F32, with `function` (if any) applied to every weight. Not for quantised types.
+Tensor ToFloat(Tensor tensor, float (*function)(float) = nullptr);
+
+// An F32 vector that owns its values.
+Tensor VectorOf(std::string name, std::vector<float> values);
+
+}  // namespace tandem
