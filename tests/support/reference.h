@@ -1,0 +1,17 @@
+// The forward pass of all six architectures, written naively in float64.
+#pragma once
+
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/token.h"
+#include "models/checkpoint.h"
+
+namespace tandem {
+
+// The logits after each of `tokens`: [tokens][vocabulary]. It shares only DequantizeRow with the product,
+// so that mistakes cannot cancel out. Throws if the checkpoint lacks a setting or a tensor.
+std::vector<std::vector<double>> ReferenceLogits(const Checkpoint& checkpoint,
+                                                 absl::Span<const Token> tokens);
+
+}  // namespace tandem
