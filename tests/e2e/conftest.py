@@ -1,17 +1,19 @@
 """Fixtures for the tests that use the `tandem` program as a user would.
 
-TANDEM_BIN names the program (default: build/tandem), and TANDEM_LLAMA_CPP the prefix of a llama.cpp
-installation (default: the one that tools/test.sh fetches).
+TANDEM_BIN        the program (default: build/tandem)
+TANDEM_LLAMA_CPP  the prefix of a llama.cpp installation (default: the one that tools/test.sh fetches)
+TANDEM_TEST_DIES  the two GPU dies to test on, as for --dies; empty for none
 """
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from harness import tiny_gguf
 from harness.llama_cpp import LlamaCpp
-from harness.program import Tandem
+from harness.program import Tandem, run
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,6 +44,20 @@ def tandem():
     if not os.access(path, os.X_OK):
         pytest.fail(f"no program at {path}; run tools/test.sh, or set TANDEM_BIN", pytrace=False)
     return Tandem(path)
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def dies(request):
+    """A value for --dies that names two: of the CPU, and then of the GPUs, or halves of the only one."""
+    if request.param == "cpu":
+        return "cpu:2"
+    chosen = os.environ.get("TANDEM_TEST_DIES")
+    if chosen is None and shutil.which("nvidia-smi"):
+        gpus = sum(
+            line.startswith("GPU ") for line in run("nvidia-smi", "-L", status=None).stdout.split("\n")
+        )
+        chosen = ["", "split:0", "cuda:0,1"][min(gpus, 2)]
+    return chosen or pytest.skip("needs an NVIDIA GPU and a CUDA build")
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 # What every set-up step needs: messages, Debian packages, and folders in the download cache.
 
 # Downloads live outside the checkout, so that every clone on this machine shares them.
+# shellcheck disable=SC2034  # The other steps read it.
 CACHE=${TANDEM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tandem}
 
 say() { printf 'tandem: %s\n' "$*" >&2; }
@@ -39,7 +40,8 @@ need_packages() {
 
 # provide FOLDER RECIPE COMMAND...: unless FOLDER was completed from this RECIPE (any text that changes
 # when its contents should), empties it and runs `COMMAND... FOLDER`. The stamp is written last, so an
-# interrupted run is redone, and a lock keeps two runs from filling one folder.
+# interrupted run is redone, and a lock keeps two runs from filling one folder. In a condition
+# `set -e` is off, so there COMMAND must stop with `fail`.
 provide() {
   local folder=$1 recipe=$2 stamp=$1/.complete
   shift 2

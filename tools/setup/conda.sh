@@ -15,12 +15,12 @@ conda_create() {
     fail "could not fetch ${arguments[-1]} from conda-forge; check the network and the free space in $CACHE"
 }
 
-# want_from_conda FOLDER WITHOUT_IT [OPTION...] PACKAGE: with no client, says WITHOUT_IT and goes on.
+# want_from_conda FOLDER WITHOUT_IT [OPTION...] PACKAGE: if it cannot be had, says WITHOUT_IT and goes on.
 want_from_conda() {
   local folder=$1 without_it=$2
   shift 2
   if conda_client >/dev/null; then
-    provide "$folder" "$*" conda_create "$@"
+    provide "$folder" "$*" conda_create "$@" || say "until that works, $without_it"
   elif [[ ! -f $folder/.complete ]]; then
     say "found none of micromamba, mamba and conda; until one is installed, $without_it"
   fi

@@ -2,7 +2,7 @@
 # The Python environment of the end-to-end tests and the linters. The product itself needs no Python.
 
 VENV=$CACHE/python
-REQUIREMENTS=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)/requirements.txt
+REQUIREMENTS=$ROOT/tools/setup/requirements.txt
 
 create_venv() {
   say "installing the tests' Python packages into $1 (once; PyTorch makes it several GB)"

@@ -1,0 +1,117 @@
+"""Transformers as an independent reference, and as the writer of tiny random Hugging Face folders."""
+
+import torch
+import transformers
+
+from harness.vocabulary import CHATML, CONTROL_TOKENS, byte_pair_encoding
+
+VOCABULARY = 512
+
+_DENSE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e6,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+# Transformers' model type, and the settings.
+_MODELS = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 64}),
+    "qwen3moe": ("qwen3_moe", {**_EXPERTS, "head_dim": 64, "norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", _HYBRID),
+    "qwen35moe": ("qwen3_5_moe_text", {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 96}),
+}
+
+
+def _save_tokenizer(folder):
+    tokens, merges = byte_pair_encoding(VOCABULARY)
+    ids = {token: i for i, token in enumerate(tokens)}
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=ids, merges=merges, eos_token="<|im_end|>", extra_special_tokens=CONTROL_TOKENS
+    )
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+
+
+def _randomise(model):
+    """Transformers starts norms and biases at constants, and matrices too small for mistakes to show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-4, -0.5)
+        elif name.endswith("dt_bias"):
+            parameter.uniform_(-1, 1)
+        elif parameter.dim() == 1:
+            parameter.add_(torch.rand_like(parameter) - 0.5)
+        else:
+            gain = 2.5 if "lm_head" in name or "embed_tokens" in name else 1
+            parameter.normal_(std=gain / parameter.shape[-1] ** 0.5)
+
+
+def write(folder, architecture, *, vision=False, dtype="float32", save=None, **settings):
+    """Saves a seeded model. `vision` wraps a hybrid as the published ones are, beside a vision tower."""
+    model_type, defaults = _MODELS[architecture]
+    settings = _DENSE | defaults | settings
+    torch.manual_seed(0)
+    if vision:
+        tower = {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": 128,
+        }
+        config = transformers.AutoConfig.for_model(
+            model_type.removesuffix("_text"), text_config=settings, vision_config=tower
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(model_type, **settings)
+        )
+    with torch.no_grad():
+        _randomise(model)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **(save or {}))
+    _save_tokenizer(folder)
+    return folder
+
+
+def logits(folder, ids):
+    """One row per id, computed in float32 from what is stored in `folder`."""
+    has_vision = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    loader = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def chat_ids(folder, question):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def greedy_reply(folder, question, limit):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = torch.tensor([chat_ids(folder, question)])
+    reply = model.generate(prompt, do_sample=False, max_new_tokens=limit)[0, prompt.shape[1] :]
+    return transformers.AutoTokenizer.from_pretrained(folder).decode(reply, skip_special_tokens=True)

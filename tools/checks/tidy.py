@@ -1,0 +1,111 @@
+"""Runs clang-tidy in parallel, leaving out files that have passed before exactly as they are now."""
+
+import argparse
+import functools
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+STANDARD = "-std=c++17"
+
+
+def with_includes(source: Path) -> list[Path]:
+    """`source` and every file of the project that it includes, directly or not."""
+    found = [source]
+    for path in found:
+        for name in map(os.fsdecode, INCLUDE.findall(path.read_bytes())):
+            found += [p for p in {path.parent / name, ROOT / name} if p.is_file() and p not in found]
+    return found
+
+
+def recorded_flags(build: Path) -> dict[Path, list[str]]:
+    """The flags that CMake gives each source, as far as they change what clang sees."""
+    flags: dict[Path, list[str]] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        words = iter(shlex.split(entry["command"]))
+        kept = flags[Path(entry["file"])] = []
+        for word in words:
+            if word in ("-isystem", "-include"):
+                kept += [word, next(words)]
+            elif word.startswith(("-D", "-I", "-m")) and word != "-DNDEBUG":
+                kept.append(word)
+    return flags
+
+
+@functools.cache
+def cuda_flags(toolkit: Path) -> list[str]:
+    """clang 14 can read CUDA 11's headers, but only along with the standard library of g++ 11."""
+    machine = subprocess.check_output(["g++-11", "-dumpmachine"], text=True).strip()
+    headers = [f"{toolkit}/include", "/usr/include/c++/11", f"/usr/include/{machine}/c++/11"]
+    target = ["--cuda-host-only", "--cuda-gpu-arch=sm_37", "-Wno-unknown-cuda-version"]
+    return [f"--cuda-path={toolkit}", *target, "-nostdinc++", *(f"-isystem{path}" for path in headers)]
+
+
+@functools.cache
+def settings() -> bytes:
+    return subprocess.check_output(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_bytes()
+
+
+def check(source: Path, flags: list[str], passes: Path) -> bool:
+    """Prints what is wrong with `source`. A pass is an empty file in `passes`, named by what was checked."""
+    digest = hashlib.sha256(settings() + shlex.join([str(source), *flags]).replace(str(ROOT), "").encode())
+    for path in with_includes(source):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    record = passes / digest.hexdigest()
+    if record.exists():
+        return True
+    command = ["clang-tidy", "--quiet", str(source), "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, end="", flush=True)
+        return False
+    record.touch()
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help="a configured build folder")
+    parser.add_argument("--cuda", type=Path, required=True, help="the CUDA 11 toolkit that it uses")
+    parser.add_argument("--passes", type=Path, required=True, help="a folder in which to remember passes")
+    parser.add_argument(
+        "--include", action="append", default=[], help="for sources that CMake does not build"
+    )
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("files", nargs="+", type=Path, help="a header stands for a source that includes it")
+    options = parser.parse_args()
+    options.passes.mkdir(parents=True, exist_ok=True)
+
+    recorded = recorded_flags(options.build)
+    files = [path.resolve() for path in options.files]
+    sources = [path for path in files if path.suffix in (".cc", ".cu")]
+    covered = {path for source in sources for path in with_includes(source)}
+    for header in files:
+        if header not in covered:
+            users = (source for source in recorded if header in with_includes(source))
+            source = next(users, None)
+            if source is None:
+                print(f"{header}: no source includes this file")
+                return 1
+            sources.append(source)
+            covered.update(with_includes(source))
+
+    def check_source(source: Path) -> bool:
+        flags = recorded.get(source, [f"-I{ROOT}", *(f"-isystem{path}" for path in options.include)])
+        language = cuda_flags(options.cuda) if source.suffix == ".cu" else []
+        return check(source, [STANDARD, *language, *flags], options.passes)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        return 0 if all(list(pool.map(check_source, sources))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds everything, and runs every test that this machine can run.
+#
+#   tools/test.sh [--full] [--k80 | --cpu]
+#
+# --full adds the slow tests. --k80 and --cpu choose the build, as for tools/start.sh.
+
+# shellcheck source=tools/setup/all.sh
+. "$(dirname "$(readlink -f "$0")")/setup/all.sh"
+
+usage="usage: tools/test.sh [--full] [--k80 | --cpu]"
+mode=auto
+pytest_options=()
+for argument; do
+  case $argument in
+    --full) pytest_options=(--full) ;;
+    --k80 | --cpu) mode=${argument#--} ;;
+    -h | --help) echo "$usage" && exit ;;
+    *) say "unknown option $argument; $usage" && exit 2 ;;
+  esac
+done
+
+need_build_packages
+need_test_packages
+need_python
+want_llama_cpp
+choose_toolchain "$mode"
+configure "$BUILD" -DTANDEM_TESTS=ON "${CUDA_OPTIONS[@]}"
+compile "$BUILD" all
+
+results=$BUILD/test-results
+rm -rf "$results"
+mkdir -p "$results"/{ctest,pytest}
+ctest_status=0
+pytest_status=0
+
+[[ ${CUDA_OPTIONS[*]} != -DTANDEM_CUDA=OFF ]] || export TANDEM_TEST_DIES=
+
+cd "$BUILD"
+GTEST_OUTPUT="xml:$results/ctest/" ctest --output-on-failure --no-tests=error --timeout 1200 || ctest_status=$?
+cd "$ROOT"
+TANDEM_BIN=$BUILD/tandem TANDEM_LLAMA_CPP=${TANDEM_LLAMA_CPP:-$LLAMA_CPP} \
+  "$VENV/bin/python" -m pytest -q -rfE --junitxml "$results/pytest/results.xml" "${pytest_options[@]}" ||
+  pytest_status=$?
+
+"$VENV/bin/python" tools/checks/summarize.py \
+  --run "$results/ctest" "$ctest_status" --run "$results/pytest" "$pytest_status"
