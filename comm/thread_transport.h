@@ -9,7 +9,7 @@
 
 namespace tandem {
 
-// Links `dies` CPU dies by direct writes to each other's inbox. Sums are taken in rank order.
+// Links `dies` CPU dies through shared memory. Sums are taken in rank order.
 // `max_floats` bounds one exchange, and `timeout` the wait for another die.
 std::vector<std::unique_ptr<Transport>> CreateThreadTransports(int dies, size_t max_floats,
                                                                absl::Duration timeout);

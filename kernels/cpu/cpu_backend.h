@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -7,11 +8,21 @@
 
 namespace tandem {
 
+// The builds of the CPU kernels. A processor that runs one runs all before it.
+enum class InstructionSet : uint8_t {
+  kPortable,  // Any processor.
+  kAvx,       // Sandy Bridge and Ivy Bridge.
+  kAvx2,      // With FMA and F16C: Haswell, Zen and later.
+};
+
+InstructionSet BestInstructionSet();
+
 struct CpuOptions {
   int index = 0;    // This die's number, for its name.
   int dies = 1;     // How many dies share the machine's memory.
   int threads = 1;  // Counting the one that calls the backend.
   Math math = Math::kFast;
+  InstructionSet instructions = BestInstructionSet();
 };
 
 // A die made of host threads. Ops are done when Run returns; results do not depend on `threads`.

@@ -1,0 +1,76 @@
+// The ops of kernels/ops.h on host threads. Work is shared out so that each output is summed by one
+// thread, in an order that does not depend on how many there are.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "absl/status/status.h"
+#include "kernels/backend.h"
+#include "kernels/base/arithmetic.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/ops.h"
+
+namespace tandem::cpu {
+
+struct Context {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  Math math;
+  Step step;
+};
+
+// Hands out pieces of Step::scratch. Given none, it only adds up their sizes, so the same code lays the
+// scratch out and measures it.
+class Scratch {
+ public:
+  explicit Scratch(std::byte* start = nullptr) : start_(start) {}
+
+  template <typename T>
+  T* Take(size_t count) {
+    const size_t offset = bytes_;
+    bytes_ += RoundUp(count * sizeof(T), 64);
+    return start_ == nullptr ? nullptr : reinterpret_cast<T*>(start_ + offset);
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* start_;
+  size_t bytes_ = 0;
+};
+
+inline void RmsNorm(const Kernels& kernels, const float* x, const float* weight, float eps, int count,
+                    float* out) {
+  const float mean = kernels.sum_of_squares(x, count) / static_cast<float>(count);
+  kernels.scale(x, weight, 1 / std::sqrt(mean + eps), count, out);
+}
+
+inline float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+absl::Status Run(const ProjectOp& op, const Context& context);
+absl::Status Run(const ExpertsUpOp& op, const Context& context);
+absl::Status Run(const ExpertsDownOp& op, const Context& context);
+absl::Status Run(const AttentionOp& op, const Context& context);
+absl::Status Run(const DeltaOp& op, const Context& context);
+absl::Status Run(const ClearOp& op, const Context& context);
+absl::Status Run(const CandidatesOp& op, const Context& context);
+absl::Status Run(const AllReduceOp& op, const Context& context);
+
+size_t ScratchBytes(const ProjectOp& op, Phase phase, int rows);
+size_t ScratchBytes(const ExpertsUpOp& op, Phase phase, int rows);
+size_t ScratchBytes(const ExpertsDownOp& op, Phase phase, int rows);
+size_t ScratchBytes(const AttentionOp& op, Phase phase, int rows);
+size_t ScratchBytes(const DeltaOp& op, Phase phase, int rows);
+
+// The other ops need none.
+template <typename OtherOp>
+size_t ScratchBytes(const OtherOp& /*op*/, Phase /*phase*/, int /*rows*/) {
+  return 0;
+}
+
+// An error unless `barrier` is kNoBarrier.
+absl::Status RefuseBarrier(int barrier);
+
+}  // namespace tandem::cpu

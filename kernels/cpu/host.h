@@ -1,0 +1,24 @@
+// What the operating system lets this process use.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace tandem::cpu {
+
+// `root` is put before /proc and /sys.
+
+// The processor time that the process's control groups allow, rounded up. Empty if there is no limit.
+std::optional<int> ProcessorQuota(const std::string& root = "");
+
+// Memory that can be had without swapping, within the limits of the process's control groups.
+size_t AvailableMemoryBytes(const std::string& root = "");
+
+// Pages that cost nothing, and read as zeros, until they are written.
+absl::StatusOr<Memory> MapZeroedPages(size_t bytes);
+
+}  // namespace tandem::cpu
