@@ -24,6 +24,10 @@ namespace {
 
 std::vector<std::unique_ptr<Command>> AllCommands() {
   std::vector<std::unique_ptr<Command>> commands;
+  commands.push_back(MakeRunCommand());
+  commands.push_back(MakeBenchCommand());
+  commands.push_back(MakeScoreCommand());
+  commands.push_back(MakeTokenizeCommand());
   return commands;
 }
 

@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "models/formats/messages.h"
 
 namespace tandem {
 namespace {
@@ -74,13 +75,13 @@ class ProgressDisplay {
 
   std::string Figures(uint64_t done, uint64_t total, double seconds) const {
     // What a resumed job had at its start does not count towards the rate.
-    const double rate = static_cast<double>(done - first_done_) / seconds;
-    if (total == 0)
-      return absl::StrCat(FormatBytes(static_cast<double>(done)), ", ", FormatBytes(rate), "/s");
+    const auto rate =
+        static_cast<uint64_t>(static_cast<double>(done - first_done_) / std::max(seconds, 1e-3));
+    if (total == 0) return absl::StrCat(HumanBytes(done), ", ", HumanBytes(rate), "/s");
     std::string text = absl::StrFormat("%3d%% of %s, %s/s", std::min(done, total) * 100 / total,
-                                       FormatBytes(static_cast<double>(total)), FormatBytes(rate));
+                                       HumanBytes(total), HumanBytes(rate));
     if (done < total && rate > 0) {
-      const auto left = static_cast<int64_t>(static_cast<double>(total - done) / rate) + 1;
+      const uint64_t left = (total - done) / rate + 1;
       absl::StrAppendFormat(&text, ", %d:%02d left", left / 60, left % 60);
     }
     return text;
@@ -125,13 +126,6 @@ bool CanRedraw() {
 Progress ConsoleProgress() {
   return [display = std::make_shared<ProgressDisplay>()](
              std::string_view label, uint64_t done, uint64_t total) { display->Update(label, done, total); };
-}
-
-std::string FormatBytes(double bytes) {
-  if (bytes >= 0x1p30) return absl::StrFormat("%.2f GiB", bytes / 0x1p30);
-  if (bytes >= 0x1p20) return absl::StrFormat("%.1f MiB", bytes / 0x1p20);
-  if (bytes >= 0x1p10) return absl::StrFormat("%.1f KiB", bytes / 0x1p10);
-  return absl::StrFormat("%.0f B", bytes);
 }
 
 }  // namespace tandem

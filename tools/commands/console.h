@@ -1,7 +1,6 @@
 // The program's two output streams: results on standard output, all else on standard error.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -24,8 +23,5 @@ inline constexpr char kEraseLine[] = "\r\033[K";
 // Shows progress on standard error: a bar on a terminal; elsewhere a line every few seconds, so that a
 // quick job prints nothing. One serves any number of jobs in turn.
 Progress ConsoleProgress();
-
-// As "1.50 GiB".
-std::string FormatBytes(double bytes);
 
 }  // namespace tandem

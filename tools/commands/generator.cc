@@ -1,0 +1,100 @@
+#include "tools/commands/generator.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/strings/str_format.h"
+#include "kernels/base/status.h"
+#include "tools/commands/provenance.h"
+#include "tools/commands/statistics.h"
+
+namespace tandem {
+
+absl::Status CheckPromptFits(size_t prompt_tokens, int context) {
+  if (prompt_tokens == 0) return absl::InvalidArgumentError("the prompt is empty; give some text");
+  if (prompt_tokens <= static_cast<size_t>(context)) return absl::OkStatus();
+  return absl::OutOfRangeError(
+      absl::StrFormat("the prompt has %d tokens, but the context holds %d; shorten it or raise --ctx",
+                      prompt_tokens, context));
+}
+
+std::string Summarize(const Reply& reply, const EngineInfo& info) {
+  std::string line = absl::StrFormat("%d prompt tokens", reply.prompt_tokens);
+  if (reply.reused_tokens > 0) absl::StrAppendFormat(&line, " (%d reused)", reply.reused_tokens);
+  absl::StrAppendFormat(&line, ", %d generated", reply.tokens.size());
+  if (reply.end == Reply::End::kInterrupted) line += " (interrupted)";
+  if (reply.end == Reply::End::kContextFull) line += " (cut short by --ctx)";
+  if (!reply.token_ms.empty())
+    absl::StrAppendFormat(&line, " | time to first token %.1f ms", reply.token_ms[0]);
+  if (reply.token_ms.size() > 1) {
+    const std::vector<double> rest(reply.token_ms.begin() + 1, reply.token_ms.end());
+    absl::StrAppendFormat(&line, " | p50 %.2f ms, p99 %.2f ms, %.1f tok/s", Percentile(rest, 50),
+                          Percentile(rest, 99), 1000 / Mean(rest));
+  }
+  return line + " | " + DescribeDies(info);
+}
+
+void Generator::Rewind(absl::Span<const Token> prompt) {
+  const auto common = std::mismatch(held_.begin(), held_.end(), prompt.begin(), prompt.end() - 1).first;
+  held_.resize(engine_.Truncate(0, static_cast<int>(common - held_.begin())));
+}
+
+absl::StatusOr<Prediction> Generator::Advance(absl::Span<const Token> prompt, const Reply& reply,
+                                              int candidates) {
+  if (reply.tokens.empty()) {
+    const absl::Span<const Token> chunk = prompt.subspan(held_.size(), engine_.info().config.chunk);
+    const bool last = chunk.end() == prompt.end();
+    ASSIGN_OR_RETURN(Prediction prediction, engine_.Prefill(0, chunk, last ? candidates : 1));
+    held_.insert(held_.end(), chunk.begin(), chunk.end());
+    return prediction;
+  }
+  ASSIGN_OR_RETURN(std::vector<Prediction> batch, engine_.Decode({{0, reply.tokens.back()}}, candidates));
+  held_.push_back(reply.tokens.back());
+  return std::move(batch[0]);
+}
+
+absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const ReplyOptions& options) {
+  using Clock = std::chrono::steady_clock;
+  const int context = engine_.info().config.context;
+  RETURN_IF_ERROR(CheckPromptFits(prompt.size(), context));
+  ASSIGN_OR_RETURN(Sampler sampler, Sampler::Create(options.sampler, engine_.info().vocabulary));
+  for (const Token token : prompt) {
+    // A penalty on the template's own tokens would keep the model from ending its turn.
+    if (!tokenizer_.IsControl(token)) sampler.Observe({token});
+  }
+  Rewind(prompt);
+
+  Reply reply;
+  reply.prompt_tokens = static_cast<int>(prompt.size());
+  reply.reused_tokens = static_cast<int>(held_.size());
+  const auto must_stop = [&] {
+    if (static_cast<int>(reply.tokens.size()) >= options.max_tokens) {
+      reply.end = Reply::End::kTokenLimit;
+    } else if (static_cast<int>(held_.size()) >= context) {
+      reply.end = Reply::End::kContextFull;
+    } else if (options.interrupted()) {
+      reply.end = Reply::End::kInterrupted;
+    }
+    return reply.end != Reply::End::kFinished;
+  };
+  const auto emit = [&](const std::string& text) {
+    reply.text += text;
+    return text.empty() ? absl::OkStatus() : options.emit(text);
+  };
+
+  StreamDecoder decoder(tokenizer_);
+  Clock::time_point start = Clock::now();
+  while (!must_stop()) {
+    ASSIGN_OR_RETURN(const Prediction prediction, Advance(prompt, reply, sampler.candidates()));
+    if (held_.size() < prompt.size()) continue;
+    const Token token = reply.tokens.emplace_back(sampler.Sample(prediction));
+    reply.token_ms.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+    if (tokenizer_.IsEndOfGeneration(token) && !options.ignore_eos) break;
+    if (!tokenizer_.IsControl(token)) RETURN_IF_ERROR(emit(decoder.Push(token)));
+    start = Clock::now();
+  }
+  RETURN_IF_ERROR(emit(decoder.Finish()));
+  return reply;
+}
+
+}  // namespace tandem

@@ -1,0 +1,86 @@
+#include "tools/commands/provenance.h"
+
+#include <fstream>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+namespace tandem {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json DescribeHardware(const EngineInfo& info) {
+  Json hardware = {{"summary", DescribeDies(info)}, {"processors", std::thread::hardware_concurrency()}};
+  std::ifstream processors("/proc/cpuinfo");
+  for (std::string line; std::getline(processors, line);) {
+    if (!absl::StartsWith(line, "model name")) continue;
+    hardware["cpu"] = std::string(absl::StripAsciiWhitespace(line.substr(line.find(':') + 1)));
+    break;
+  }
+  return hardware;
+}
+
+Json DescribeWeights(const std::string& model, const Checkpoint& checkpoint) {
+  int64_t parameters = 0;
+  std::map<std::string, size_t> bytes_by_type;
+  for (const Tensor& tensor : checkpoint.tensors) {
+    parameters += tensor.count * tensor.rows * tensor.cols;
+    bytes_by_type[std::string(InfoOf(tensor.type).name)] += tensor.bytes();
+  }
+  return {{"source", model},
+          {"architecture", checkpoint.metadata.String("general.architecture").value_or("")},
+          {"parameters", parameters},
+          {"bytes_by_type", bytes_by_type}};
+}
+
+Json DescribeConfig(const RunConfig& config) {
+  return {{"dies", ToString(config.dies)},
+          {"scheme", ToString(config.scheme)},
+          {"comm", ToString(config.comm)},
+          {"graphs", ToString(config.graphs)},
+          {"math", ToString(config.math)},
+          {"kv", absl::AsciiStrToLower(std::string(InfoOf(config.kv.value()).name))},
+          {"ctx", config.context},
+          {"chunk", config.chunk},
+          {"threads", config.threads},
+          {"timeout_s", config.timeout_s},
+          {"sequences", config.sequences}};
+}
+
+}  // namespace
+
+std::string DescribeDies(const EngineInfo& info) {
+  const RunConfig& config = info.config;
+  std::string text = absl::StrCat(std::string(ToString(config.scheme)),
+                                  info.dies.size() > 1 ? " over " : " on ", ToString(config.dies));
+  if (config.dies.kind != DieKind::kPartition) return text;
+  return text + (info.dies.size() > 1 ? ", partitions of one GPU with no link between them"
+                                      : ", one of a GPU's partitions");
+}
+
+Json StartReport(const std::string& format, const std::string& model, const Checkpoint& checkpoint,
+                 const EngineInfo& info) {
+  Json dies = Json::array();
+  for (const DieUsage& usage : info.dies) {
+    dies.push_back({{"name", usage.die.name},
+                    {"kind", ToString(usage.die.kind)},
+                    {"weights_bytes", usage.weight_bytes},
+                    {"cache_bytes", usage.cache_bytes},
+                    {"work_bytes", usage.work_bytes},
+                    {"total_bytes", usage.weight_bytes + usage.cache_bytes + usage.work_bytes}});
+  }
+  return {{"format", format},
+          {"version", 1},
+          {"program_version", TANDEM_VERSION},
+          {"model", DescribeWeights(model, checkpoint)},
+          {"config", DescribeConfig(info.config)},
+          {"hardware", DescribeHardware(info)},
+          {"dies", dies}};
+}
+
+}  // namespace tandem

@@ -1,0 +1,238 @@
+// tandem run: one reply, or a chat.
+#include <spdlog/spdlog.h>
+
+#include <climits>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "kernels/base/status.h"
+#include "models/spec.h"
+#include "models/text/text_file.h"
+#include "tools/commands/command.h"
+#include "tools/commands/console.h"
+#include "tools/commands/generator.h"
+#include "tools/commands/keyboard.h"
+#include "tools/commands/model_flags.h"
+
+namespace tandem {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr char kChatHelp[] =
+    "Enter sends; a final \\ continues the line. Ctrl-C stops a reply, /clear starts afresh, and /exit or "
+    "Ctrl-D leaves.\n";
+
+absl::Status ParseLogitBias(std::string_view text, std::map<Token, float>& biases) {
+  const size_t equals = text.find('=');
+  if (equals == std::string_view::npos) return UsageError("expected TOKEN=BIAS, such as 42=-5 or 42=-inf");
+  ASSIGN_OR_RETURN(const int64_t token, ParseInteger(text.substr(0, equals), 0, INT_MAX));
+  ASSIGN_OR_RETURN(const double bias, ParseReal(text.substr(equals + 1), -INFINITY, 1e6));
+  biases[static_cast<Token>(token)] = bias < -1e30 ? -INFINITY : static_cast<float>(bias);
+  return absl::OkStatus();
+}
+
+void DeclareSampler(Flags& flags, SamplerConfig& sampler, std::optional<uint64_t>& seed) {
+  const auto with_default = [](const char* help, double value) {
+    return fmt::format("{}. Default: {}", help, value);
+  };
+  flags.Group("Sampling");
+  flags.Real("--temp", with_default("Temperature; 0 takes the best token", sampler.temperature), 0, 100,
+             &sampler.temperature);
+  flags.Integer("--top-k", with_default("Keep this many best tokens; 0 keeps all", sampler.top_k), 0, INT_MAX,
+                &sampler.top_k);
+  flags.Real("--top-p", with_default("Keep the best tokens with this share of probability", sampler.top_p), 0,
+             1, &sampler.top_p);
+  flags.Real("--min-p", with_default("Drop tokens below this fraction of the best one", sampler.min_p), 0, 1,
+             &sampler.min_p);
+  flags.Real("--repeat-penalty", "Divide the logits of recent tokens by this. Default: 1", 0.01, 100,
+             &sampler.repeat_penalty);
+  flags.Real("--presence-penalty", "Subtract this from the logits of recent tokens. Default: 0", -100, 100,
+             &sampler.presence_penalty);
+  flags.Real("--frequency-penalty", "The same, for each occurrence. Default: 0", -100, 100,
+             &sampler.frequency_penalty);
+  flags.Integer("--repeat-last-n", with_default("How many tokens count as recent", sampler.penalty_window), 0,
+                INT_MAX, &sampler.penalty_window);
+  flags
+      .Custom("--logit-bias", "TOKEN=X", "Add X to a token's logit; -inf bans it. May be repeated",
+              [&sampler](std::string_view text) { return ParseLogitBias(text, sampler.logit_bias); })
+      .repeatable = true;
+  flags.Custom("--seed", "N", "Makes sampling repeatable. Default: a random one, which is logged",
+               [&seed](std::string_view text) {
+                 if (absl::SimpleAtoi(std::string(text), &seed.emplace())) return absl::OkStatus();
+                 return UsageError(fmt::format("expected a whole number from 0 to 2^64 - 1, not '{}'", text));
+               });
+}
+
+class RunCommand final : public Command {
+ public:
+  About about() const override {
+    return {"run",
+            "Stream a reply to a prompt, or chat in the terminal",
+            {"tandem run hf:HuggingFaceTB/SmolLM2-135M-Instruct -p 'Why is the sky blue?'",
+             "tandem run model.gguf --dies cuda:0,1 --system 'Answer briefly.' --no-think",
+             "tandem run model.gguf --raw -f story.txt -n 200 --temp 0"}};
+  }
+
+  void Declare(Flags& flags) override {
+    flags.Text("-p,--prompt", "TEXT", "The prompt. With neither this nor -f: a chat", &prompt_);
+    flags.Path("-f,--file", "Read the prompt from a file; - is standard input", &file_);
+    flags.Integer("-n,--max-tokens", "The most tokens in a reply. Default: -1, no limit", -1, INT_MAX,
+                  &max_tokens_);
+    flags.Switch("--raw", "Continue the prompt as it is, without the chat template", &raw_);
+    flags.Text("--system", "TEXT", "The system message", &system_);
+    flags.Switch("--no-think", "Ask a reasoning model to answer at once", &no_think_);
+    flags.Switch("--ignore-eos", "Go on after the model has ended its reply", &options_.ignore_eos);
+    DeclareSampler(flags, options_.sampler, seed_);
+    model_.Declare(flags);
+  }
+
+  absl::Status Run() override {
+    RETURN_IF_ERROR(CheckUsage());
+    RETURN_IF_ERROR(ReadPromptFile());
+    std::vector<Token> prompt;
+    {
+      ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
+      RETURN_IF_ERROR(Prepare(checkpoint.metadata));
+      // All that can be wrong with the prompt or the template is found before the long wait for loading.
+      ASSIGN_OR_RETURN(prompt, Encode(prompt_.value_or("Hello")));
+      ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
+      const int context = model_.config.context > 0 ? model_.config.context : spec.context;
+      if (prompt_) RETURN_IF_ERROR(CheckPromptFits(prompt.size(), context));
+      ASSIGN_OR_RETURN(engine_, model_.Load(checkpoint));
+    }
+    generator_.emplace(*engine_, *tokenizer_);
+    if (!seed_ && options_.sampler.temperature > 0) spdlog::info("auto: --seed {}", options_.sampler.seed);
+
+    const InterruptWatch watch;
+    if (!prompt_) return Chat();
+    RETURN_IF_ERROR(Answer(prompt).status());
+    return InterruptWatch::Interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
+  }
+
+ private:
+  absl::Status CheckUsage() const {
+    if (prompt_ && !file_.empty()) return UsageError("give the prompt with -p or with -f, not both");
+    if (raw_ && !prompt_ && file_.empty()) return UsageError("--raw needs a prompt; give -p TEXT or -f FILE");
+    if (raw_ && (system_ || no_think_ || !model_.chat_template.empty())) {
+      return UsageError(
+          "--raw uses no chat template, so --system, --no-think and --chat-template cannot apply");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadPromptFile() {
+    if (file_.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(prompt_, ReadTextFile(file_));
+    while (!raw_ && absl::EndsWith(*prompt_, "\n")) prompt_->pop_back();
+    if (!prompt_->empty()) return absl::OkStatus();
+    return absl::InvalidArgumentError((file_ == "-" ? "standard input" : file_) +
+                                      " is empty; give some text");
+  }
+
+  absl::Status Prepare(const Metadata& metadata) {
+    ASSIGN_OR_RETURN(tokenizer_, Tokenizer::Create(metadata));
+    if (!raw_) {
+      ASSIGN_OR_RETURN(template_, LoadChatTemplate(model_.chat_template, metadata));
+      if (no_think_ && !absl::StrContains(template_->source(), "enable_thinking")) {
+        spdlog::warn("--no-think has no effect: this chat template has no enable_thinking switch");
+      }
+    }
+    ClearMessages();
+    if (max_tokens_ >= 0) options_.max_tokens = max_tokens_;
+    options_.sampler.seed = seed_ ? *seed_ : std::random_device()();
+    options_.emit = Print;
+    options_.interrupted = InterruptWatch::Interrupted;
+    const absl::Status status = Sampler::Create(options_.sampler, tokenizer_->vocab_size()).status();
+    return status.ok() ? status : UsageError(std::string(status.message()));
+  }
+
+  void ClearMessages() {
+    messages_ = Json::array();
+    if (system_) messages_.push_back({{"role", "system"}, {"content", *system_}});
+  }
+
+  // The prompt that asks for a reply to `text`, after the messages so far.
+  absl::StatusOr<std::vector<Token>> Encode(const std::string& text) const {
+    if (raw_) return tokenizer_->Encode(text);
+    Json request = {{"messages", messages_}};
+    request["messages"].push_back({{"role", "user"}, {"content", text}});
+    if (no_think_) request["chat_template_kwargs"] = {{"enable_thinking", false}};
+    return template_->Encode(request, *tokenizer_);
+  }
+
+  absl::StatusOr<std::string> Answer(const std::vector<Token>& prompt) {
+    ASSIGN_OR_RETURN(Reply reply, generator_->Generate(prompt, options_));
+    RETURN_IF_ERROR(Print("\n"));
+    PrintAside(Summarize(reply, engine_->info()) + "\n");
+    ++options_.sampler.seed;  // Asking again after /clear may give another answer.
+    return std::move(reply.text);
+  }
+
+  absl::StatusOr<std::vector<Token>> EncodeTurn(const std::string& text) const {
+    ASSIGN_OR_RETURN(std::vector<Token> prompt, Encode(text));
+    const int context = engine_->info().config.context;
+    if (prompt.size() <= static_cast<size_t>(context)) return prompt;
+    return absl::InvalidArgumentError(
+        fmt::format("with this message the chat has {} tokens, but the context holds {}; shorten it, start "
+                    "afresh with /clear, or raise --ctx",
+                    prompt.size(), context));
+  }
+
+  absl::Status Chat() {
+    MessageReader reader;
+    if (reader.interactive()) PrintAside(kChatHelp);
+    while (true) {
+      if (!reader.interactive() && InterruptWatch::Interrupted()) return absl::CancelledError("interrupted");
+      InterruptWatch::Reset();
+      const absl::StatusOr<std::optional<std::string>> message = reader.Next();
+      if (message.ok()) {
+        if (!message->has_value()) return absl::OkStatus();
+        const absl::string_view word = absl::StripAsciiWhitespace(**message);
+        if (word == "/exit") return absl::OkStatus();
+        if (word == "/clear") ClearMessages();
+        if (word == "/help") PrintAside(kChatHelp);
+        if (word.empty() || word == "/clear" || word == "/help") continue;
+      }
+      const auto prompt = message.ok() ? EncodeTurn(**message) : message.status();
+      if (prompt.ok()) {
+        ASSIGN_OR_RETURN(const std::string reply, Answer(*prompt));
+        messages_.push_back({{"role", "user"}, {"content", **message}});
+        messages_.push_back({{"role", "assistant"}, {"content", reply}});
+      } else if (reader.interactive() && absl::IsCancelled(prompt.status())) {
+        PrintAside("\nTo leave, type /exit or press Ctrl-D.\n");
+      } else if (reader.interactive() && absl::IsInvalidArgument(prompt.status())) {
+        spdlog::error("{}", std::string(prompt.status().message()));  // The chat goes on without it.
+      } else {
+        return prompt.status();
+      }
+    }
+  }
+
+  ModelFlags model_;
+  std::optional<std::string> prompt_;
+  std::optional<std::string> system_;
+  std::string file_;
+  int max_tokens_ = -1;
+  bool raw_ = false;
+  bool no_think_ = false;
+  std::optional<uint64_t> seed_;
+  ReplyOptions options_;
+
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<ChatTemplate> template_;
+  std::unique_ptr<Engine> engine_;
+  std::optional<Generator> generator_;
+  Json messages_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> MakeRunCommand() { return std::make_unique<RunCommand>(); }
+
+}  // namespace tandem

@@ -1,0 +1,59 @@
+#include "tools/commands/score_card.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "tools/commands/statistics.h"
+
+namespace tandem {
+namespace {
+
+size_t Top(absl::Span<const float> logits) {
+  return std::max_element(logits.begin(), logits.end()) - logits.begin();
+}
+
+// What to subtract from a logit to get the logarithm of its probability.
+double LogSumExp(absl::Span<const float> logits) {
+  const double largest = logits[Top(logits)];
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - largest);
+  return largest + std::log(sum);
+}
+
+}  // namespace
+
+void ScoreCard::AddPrediction(absl::Span<const float> logits, Token next) {
+  losses_.push_back(LogSumExp(logits) - logits[next]);
+}
+
+void ScoreCard::AddComparison(absl::Span<const float> logits, absl::Span<const float> saved) {
+  const double offset = LogSumExp(logits);
+  const double saved_offset = LogSumExp(saved);
+  double divergence = 0;
+  for (size_t i = 0; i < saved.size(); ++i) {
+    const double log_p = saved[i] - saved_offset;
+    divergence += std::exp(log_p) * (log_p - (logits[i] - offset));
+  }
+  divergences_.push_back(std::max(divergence, 0.0));
+  same_top_ += Top(logits) == Top(saved) ? 1 : 0;
+}
+
+std::string ScoreCard::ToString() const {
+  std::string text;
+  if (!losses_.empty()) {
+    absl::StrAppendFormat(&text, "perplexity: %.4f\npredicted tokens: %d\n", std::exp(Mean(losses_)),
+                          losses_.size());
+  }
+  if (!divergences_.empty()) {
+    absl::StrAppendFormat(
+        &text,
+        "mean KL divergence: %.6g\nmedian KL divergence: %.6g\nlargest KL divergence: %.6g\n"
+        "top-token agreement: %.2f%%\n",
+        Mean(divergences_), Percentile(divergences_, 50), Percentile(divergences_, 100),
+        100.0 * same_top_ / static_cast<double>(divergences_.size()));
+  }
+  return text;
+}
+
+}  // namespace tandem
