@@ -1,0 +1,202 @@
+// The ops that keep state along a sequence: attention and the delta rule.
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "tests/kernels/op_test.h"
+
+namespace tandem {
+namespace {
+
+using naive::Doubles;
+using naive::Expected;
+using naive::Floats;
+
+constexpr int kSequences = 3;
+
+// Uneven chunks, some shorter than a convolution; then the sequences decode together from different
+// depths; then one of them starts afresh over its old state.
+std::vector<Batch> Conversation() {
+  return {Batch::Prefill(1, 0, 1),   Batch::Prefill(2, 1, 1),  Batch::Prefill(70, 3, 1),
+          Batch::Prefill(7, 0, 2),   Batch::Prefill(9, 73, 1), Batch::Decode({7, 82, 0}),
+          Batch::Decode({8, 83, 1}), Batch::Decode({2}),       Batch::Prefill(5, 0, 1),
+          Batch::Decode({9, 5, 0})};
+}
+
+struct AttentionCase {
+  int heads;
+  int head_dim;
+  int group_size;
+  int group_offset;
+  int rope_pairs;
+  bool adjacent;
+  bool gated;
+  bool norms;
+};
+
+class SequenceOpTest : public OpTest {
+ protected:
+  // The caches start with `depth` positions of each sequence filled, and junk in the rest.
+  void CheckAttention(const AttentionCase& c, DType cache_type, int context, int depth,
+                      const std::vector<Batch>& batches) {
+    BeginCase(absl::StrFormat("%d heads of %d, groups of %d+%d, %d %s pairs%s%s, %s cache", c.heads,
+                              c.head_dim, c.group_size, c.group_offset, c.rope_pairs,
+                              c.adjacent ? "adjacent" : "split", c.gated ? ", gated" : "",
+                              c.norms ? ", norms" : "", std::string(InfoOf(cache_type).name)));
+    const size_t dim = c.head_dim;
+    const Floats q_norm = random().Uniform(c.norms ? dim : 0, 1, 2);
+    const Floats k_norm = random().Uniform(c.norms ? dim : 0, 0.5F, 1.5F);
+    Floats frequencies(c.rope_pairs);
+    for (int j = 0; j < c.rope_pairs; ++j)
+      frequencies[j] = static_cast<float>(std::pow(1e4, -1.0 * j / c.rope_pairs));
+
+    AttentionOp host = Shape(c, cache_type, context);
+    AttentionOp op = host;
+    host.q_norm = c.norms ? q_norm.data() : nullptr;
+    host.k_norm = c.norms ? k_norm.data() : nullptr;
+    host.rope_frequencies = frequencies.data();
+    op.q_norm = Constant(q_norm);
+    op.k_norm = Constant(k_norm);
+    op.rope_frequencies = Constant(frequencies);
+    Doubles keys = InitialCache(op, depth);
+    Doubles values = InitialCache(op, depth);
+    op.k_cache = Variable(naive::Encode(cache_type, keys));
+    op.v_cache = Variable(naive::Encode(cache_type, values));
+
+    // An angle may be a float product, and a key near the middle of two halves may round to either.
+    const bool half = cache_type == DType::kF16;
+    const double key_tolerance = (half ? 1e-3 : 2e-5) + 2e-7 * context;
+    const double tolerance = half && fast() ? 5e-3 : 2 * key_tolerance;
+    for (const Batch& batch : batches) {
+      const Floats q = random().Bell(batch.size() * c.heads * dim * (c.gated ? 2 : 1), 1.5F);
+      const Floats k = random().Bell(batch.size() * op.kv_heads * dim);
+      const Floats v = random().Bell(k.size());
+      host.q = q.data();
+      host.k = k.data();
+      host.v = v.data();
+      op.q = Constant(q);
+      op.k = Constant(k);
+      op.v = Constant(v);
+      op.out = Poisoned(batch.size() * c.heads * dim);
+      Execute(op, batch);
+      Expect(batch.Name(), op.out, Expected(naive::Attention(host, batch.rows, keys, values), tolerance));
+    }
+    const size_t bytes = RowBytes(cache_type, static_cast<int64_t>(keys.size()));
+    Expect("keys", naive::Decode(cache_type, Read(op.k_cache, bytes)), Expected(keys, key_tolerance));
+    Expect("values", naive::Decode(cache_type, Read(op.v_cache, bytes)), Expected(values, 0));
+  }
+
+  static AttentionOp Shape(const AttentionCase& c, DType cache_type, int context) {
+    AttentionOp op;
+    op.heads = c.heads;
+    op.kv_heads = (c.heads - 1 + c.group_offset) / c.group_size + 1;
+    op.head_dim = c.head_dim;
+    op.group_size = c.group_size;
+    op.group_offset = c.group_offset;
+    op.gated = c.gated;
+    op.eps = 0.01F;
+    op.rope_pairs = c.rope_pairs;
+    op.rope_scale = c.norms ? 1.0F : 1.125F;
+    op.rope_adjacent = c.adjacent;
+    op.cache_type = cache_type;
+    op.context = context;
+    return op;
+  }
+
+  Doubles InitialCache(const AttentionOp& op, size_t depth) {
+    const size_t head_size = static_cast<size_t>(op.context) * op.head_dim;
+    Doubles cache(head_size * op.kv_heads * kSequences, 3);
+    for (size_t head = 0; head < cache.size(); head += head_size) {
+      const Floats filled = random().Bell(depth * op.head_dim);
+      std::copy(filled.begin(), filled.end(), &cache[head]);
+    }
+    const Floats stored = naive::Decode(op.cache_type, naive::Encode(op.cache_type, cache));
+    return {stored.begin(), stored.end()};
+  }
+
+  // The state and the history start as NaN.
+  void CheckDelta(int key_heads, int value_heads, int head_dim, int taps, const std::vector<Batch>& batches) {
+    BeginCase(
+        absl::StrFormat("%d key and %d value heads of %d, %d taps", key_heads, value_heads, head_dim, taps));
+    DeltaOp host = {key_heads, value_heads, head_dim, taps, 1e-6F};
+    DeltaOp op = host;
+    const size_t channels = op.channels();
+    const Floats conv = random().Bell(channels * taps, 0.5F);
+    const Floats decay = random().Uniform(value_heads, -0.3F, -0.01F);
+    const Floats dt_bias = random().Bell(value_heads);
+    Doubles history(channels * taps * kSequences, std::nan(""));
+    Doubles state(size_t{kSequences} * value_heads * head_dim * head_dim, std::nan(""));
+    host.conv = conv.data();
+    host.decay = decay.data();
+    host.dt_bias = dt_bias.data();
+    op.conv = Constant(conv);
+    op.decay = Constant(decay);
+    op.dt_bias = Constant(dt_bias);
+    op.history = Poisoned(history.size());
+    op.state = Poisoned(state.size());
+
+    constexpr double kTolerance = 5e-5;
+    for (const Batch& batch : batches) {
+      Floats qkv = random().Bell(batch.size() * channels);
+      Floats alpha = random().Bell(batch.size() * value_heads);
+      const Floats beta = random().Bell(alpha.size(), 2);
+      if (batch.size() > 3) alpha[alpha.size() / 2] = 100;  // A naive softplus overflows.
+      if (batch.rows[0].position == 0) std::fill_n(qkv.begin(), head_dim, 0.0F);  // A query of no length.
+      host.qkv = qkv.data();
+      host.alpha = alpha.data();
+      host.beta = beta.data();
+      op.qkv = Constant(qkv);
+      op.alpha = Constant(alpha);
+      op.beta = Constant(beta);
+      op.out = Poisoned(alpha.size() * head_dim);
+      Execute(op, batch);
+      Expect(batch.Name(), op.out, Expected(naive::Delta(host, batch.rows, history, state), kTolerance));
+    }
+    Expect("state", op.state, Expected(state, kTolerance));
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(All, SequenceOpTest, testing::ValuesIn(AllDevices()),
+                         testing::PrintToStringParamName());
+
+TEST_P(SequenceOpTest, AttentionThroughPrefillAndDecode) {
+  constexpr AttentionCase kCases[] = {
+      // heads, head_dim, group_size, group_offset, rope_pairs, adjacent, gated, norms
+      {2, 32, 1, 0, 16, true, false, false},    {9, 64, 3, 0, 32, true, false, false},
+      {4, 64, 3, 2, 32, false, false, true},    {5, 80, 3, 0, 10, true, true, false},
+      {16, 128, 16, 0, 64, false, false, true}, {3, 128, 8, 6, 64, false, true, false},
+      {8, 256, 8, 0, 32, false, true, true},
+  };
+  for (const AttentionCase& c : kCases) {
+    for (const DType type : {DType::kF32, DType::kF16}) CheckAttention(c, type, 84, 0, Conversation());
+  }
+}
+
+TEST_P(SequenceOpTest, AttentionAtDepth) {
+  const std::vector<Batch> batches = {Batch::Prefill(21, 1010, 1), Batch::Decode({255, 1031, 256}),
+                                      Batch::Decode({1099})};
+  for (const DType type : {DType::kF32, DType::kF16}) {
+    CheckAttention({5, 64, 3, 1, 32, true, false, false}, type, 1100, 1100, batches);
+    CheckAttention({8, 256, 8, 0, 32, false, true, true}, type, 1100, 1100, batches);
+  }
+  CheckAttention({2, 32, 2, 0, 16, false, false, true}, DType::kF16, 9000, 9000,
+                 {Batch::Decode({8191, 3, 8999}), Batch::Prefill(3, 8190)});
+}
+
+TEST_P(SequenceOpTest, DeltaThroughPrefillAndDecode) {
+  CheckDelta(3, 3, 32, 4, Conversation());
+  CheckDelta(2, 6, 32, 3, Conversation());
+  CheckDelta(2, 4, 64, 4, Conversation());
+  CheckDelta(1, 3, 64, 2, Conversation());
+  CheckDelta(2, 4, 128, 4, Conversation());
+}
+
+TEST_P(SequenceOpTest, DeltaOverALongChunk) {
+  CheckDelta(1, 2, 128, 4,
+             {Batch::Prefill(300, 0, 2), Batch::Decode({300, 0, 0}), Batch::Decode({301, 1, 1})});
+}
+
+}  // namespace
+}  // namespace tandem

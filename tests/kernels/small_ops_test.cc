@@ -1,0 +1,132 @@
+// CandidatesOp, ClearOp and a backend's memory.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "tests/kernels/op_test.h"
+
+namespace tandem {
+namespace {
+
+using naive::Floats;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr Token kFirstToken = 1000;
+
+enum class Pattern : uint8_t { kRandom, kTies, kSpecial, kRising, kNegative, kZeros };
+
+Floats Logits(naive::Random& random, Pattern pattern, size_t count) {
+  Floats logits = random.Bell(count, 3);
+  float* x = logits.data();
+  for (size_t i = 0; i < count; ++i) {
+    if (pattern == Pattern::kTies) x[i] = std::floor(x[i]);
+    if (pattern == Pattern::kRising) x[i] = static_cast<float>(i);
+    if (pattern == Pattern::kNegative) x[i] = i % 3 == 0 ? -kInfinity : x[i] - 20;
+    if (pattern == Pattern::kZeros) x[i] = std::copysign(0.0F, x[i]);
+  }
+  if (pattern == Pattern::kSpecial) {
+    x[1] = -kInfinity;
+    x[2] = kInfinity;
+    x[count / 2] = -std::nanf("");
+    x[count - 1] = std::nanf("");
+  }
+  return logits;
+}
+
+// What is wrong with one row's list, or nothing.
+std::string Fault(const float* logits, int width, int wanted, const Candidate* listed, int count) {
+  if (count < 0 || count > width) return absl::StrFormat("the count is %d", count);
+  std::vector<char> seen(width);
+  for (int i = 0; i < count; ++i) {
+    const int64_t column = int64_t{listed[i].token} - kFirstToken;
+    if (column < 0 || column >= width || seen[column] != 0) {
+      return absl::StrFormat("token %d is unknown or listed twice", listed[i].token);
+    }
+    seen[column] = 1;
+    if (listed[i].logit != logits[column] && !(std::isnan(listed[i].logit) && std::isnan(logits[column]))) {
+      return absl::StrFormat("[%d] got %g want %g", column, listed[i].logit, logits[column]);
+    }
+  }
+  // The best that was left out must be beaten by `wanted` of the listed.
+  int missed = -1;
+  for (int i = 0; i < width; ++i) {
+    if (seen[i] == 0 && (missed < 0 || std::isnan(logits[i]) || logits[i] > logits[missed])) missed = i;
+  }
+  if (missed < 0) return "";
+  const auto better = std::count_if(listed, listed + count, [&](const Candidate& candidate) {
+    return !std::isnan(logits[missed]) && !(candidate.logit <= logits[missed]);
+  });
+  return better >= wanted
+             ? ""
+             : absl::StrFormat("[%d] = %g is missing from %d listed", missed, logits[missed], count);
+}
+
+class SmallOpTest : public OpTest {
+ protected:
+  void CheckCandidates(Pattern pattern, int width, const Batch& batch) {
+    const Floats logits = Logits(random(), pattern, batch.size() * width);
+    for (const int wanted : {1, 20, CandidatesOp::kMaxWanted}) {
+      BeginCase(absl::StrFormat("%d of %d, pattern %d, %s", wanted, width, static_cast<int>(pattern),
+                                batch.Name()));
+      CandidatesOp op;
+      op.logits = Constant(logits);
+      op.width = width;
+      op.first_token = kFirstToken;
+      op.wanted = Constant(std::vector<int32_t>{wanted});
+      op.candidates = static_cast<Candidate*>(PoisonedHostMemory(logits.size() * sizeof(Candidate)));
+      op.counts = static_cast<int32_t*>(PoisonedHostMemory(batch.size() * sizeof(int32_t)));
+      Execute(op, batch);
+      for (size_t row = 0; row < batch.size() && !broken(); ++row) {
+        const std::string fault =
+            Fault(&logits[row * width], width, wanted, op.candidates + row * width, op.counts[row]);
+        if (!fault.empty()) Fail(absl::StrFormat("row %d: %s", row, fault));
+        // Listing everything would be a superset too, but would leave the host all the work.
+        if (pattern == Pattern::kRandom && width > 100000 && op.counts[row] > width / 10) {
+          Fail(absl::StrFormat("listed as many as %d", op.counts[row]));
+        }
+      }
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(All, SmallOpTest, testing::ValuesIn(AllDevices()),
+                         testing::PrintToStringParamName());
+
+TEST_P(SmallOpTest, CandidatesHoldTheLargestAndTheirTies) {
+  for (const Pattern pattern : {Pattern::kRandom, Pattern::kTies, Pattern::kSpecial, Pattern::kRising,
+                                Pattern::kNegative, Pattern::kZeros}) {
+    for (const int width : {7, 257, 5003}) CheckCandidates(pattern, width, Batch::Decode({4, 0, 9}));
+    CheckCandidates(pattern, 1000, Batch::Prefill(2));
+    CheckCandidates(pattern, pattern <= Pattern::kSpecial ? 248320 : 49152, Batch::Decode({0}));
+  }
+}
+
+TEST_P(SmallOpTest, ClearZeroesEveryRow) {
+  for (const Batch& batch : Batch::Assorted()) {
+    BeginCase(batch.Name());
+    const ClearOp op = {Poisoned(batch.size() * 77), 77};
+    Execute(op, batch);
+    Expect("x", op.x, naive::Expected(batch.size() * 77));
+  }
+}
+
+TEST_P(SmallOpTest, MemoryIsZeroedAndAligned) {
+  for (const size_t bytes : {1, 1000, 3 << 20}) {
+    for (const bool host : {false, true}) {
+      BeginCase(absl::StrFormat("%d bytes%s", bytes, host ? " on the host" : ""));
+      Poisoned<std::byte>(bytes);  // Freed by the next case, for the allocator to use again.
+      const absl::StatusOr<Memory> memory = host ? backend().AllocateHost(bytes) : backend().Allocate(bytes);
+      ASSERT_EQ(memory.status(), absl::OkStatus());
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(memory->get()) % 256, 0);
+      const std::vector<char> contents = Read(reinterpret_cast<const char*>(memory->get()), bytes);
+      if (contents != std::vector<char>(bytes)) Fail("not zeroed");
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tandem
