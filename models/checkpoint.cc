@@ -1,8 +1,65 @@
 #include "models/checkpoint.h"
 
+#include <filesystem>
+#include <set>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
 #include "models/formats/gguf_reader.h"
+#include "models/formats/hf_config.h"
+#include "models/formats/hf_tensors.h"
+#include "models/formats/hf_tokenizer.h"
+#include "models/formats/hub/hub.h"
 
 namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The last part of the folder's path, or for a snapshot in the download cache the repository's name.
+std::string NameOf(const std::string& folder) {
+  std::error_code ignored;
+  const fs::path path = fs::canonical(folder, ignored);
+  if (path.parent_path().filename() != "snapshots") return path.filename();
+  const std::string repository = path.parent_path().parent_path().filename();
+  const size_t dashes = repository.rfind("--");
+  return dashes == std::string::npos ? path.filename().string() : repository.substr(dashes + 2);
+}
+
+absl::Status ExplainFolderWithoutConfig(const std::string& folder) {
+  std::set<std::string> files;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    files.insert(entry->path().filename());
+  }
+  if (files.count("adapter_config.json") != 0) {
+    return absl::FailedPreconditionError(folder + " is a LoRA adapter; merge it into its base model first");
+  }
+  std::string remedy = "give a Hugging Face model's folder or a GGUF file";
+  for (const std::string& file : files) {
+    if (absl::EndsWithIgnoreCase(file, ".gguf") && !absl::StrContains(file, "mmproj")) {
+      remedy = "give a GGUF file itself, such as " + (fs::path(folder) / file).string();
+      break;
+    }
+  }
+  return absl::NotFoundError(absl::StrCat(folder, " is a folder without a readable config.json; ", remedy));
+}
+
+absl::StatusOr<Checkpoint> ReadHfFolder(const std::string& folder) {
+  if (std::error_code ignored; !fs::exists(folder + "/config.json", ignored))
+    return ExplainFolderWithoutConfig(folder);
+  ASSIGN_OR_RETURN(HfConfig config, ReadHfConfig(folder));
+  Checkpoint checkpoint;
+  ASSIGN_OR_RETURN(checkpoint.tensors, ReadHfTensors(folder, config));
+  checkpoint.metadata = std::move(config.metadata);
+  checkpoint.metadata.Set("general.name", NameOf(folder));
+  RETURN_IF_ERROR(ReadHfTokenizer(folder, checkpoint.Find("token_embd.weight")->rows, checkpoint.metadata));
+  return checkpoint;
+}
+
+}  // namespace
 
 const Tensor* Checkpoint::Find(std::string_view name) const {
   for (const Tensor& tensor : tensors) {
@@ -11,8 +68,17 @@ const Tensor* Checkpoint::Find(std::string_view name) const {
   return nullptr;
 }
 
-absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progress&) {
-  return ReadGguf(model);
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progress& progress) {
+  std::string path = model;
+  if (absl::StartsWithIgnoreCase(model, "hf:")) {
+    ASSIGN_OR_RETURN(path, FetchFromHub(model.substr(3), progress));
+  }
+  std::error_code ignored;
+  if (!fs::exists(path, ignored) && !ignored) {
+    return absl::NotFoundError(absl::StrCat("there is no file or folder '", path,
+                                            "'; check the path, or write hf:OWNER/NAME to download a model"));
+  }
+  return fs::is_directory(path, ignored) ? ReadHfFolder(path) : ReadGguf(path);
 }
 
 }  // namespace tandem

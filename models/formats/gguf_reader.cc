@@ -143,7 +143,7 @@ absl::Status UnsupportedType(const std::string& path, const GgufHeader::Record& 
 absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::vector<Tensor>& tensors) {
   const std::string& path = shard.file->path();
   const uint64_t file_bytes = shard.file->bytes().size();
-  std::vector<Extent> extents;
+  std::vector<TensorPlace> places;
   for (const GgufHeader::Record& record : shard.header.records) {
     if (layers && LayerOf(record.name) >= *layers) continue;
     const std::optional<DType> type = DTypeFromId(record.type_id);
@@ -160,7 +160,7 @@ absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::
                                         Quoted(record.name), " does"));
     }
     MapRows(shard.file, offset, tensor);
-    extents.push_back({tensor.name, offset, tensor.bytes(), tensor.row_bytes()});
+    places.push_back({tensor.name, offset, tensor.bytes(), tensor.row_bytes()});
 
     const size_t fused_at = tensor.name.find("ffn_gate_up_exps.weight");
     if (fused_at == std::string::npos) {
@@ -174,7 +174,7 @@ absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::
     tensors.push_back(std::move(gate));
     tensors.push_back(std::move(up));
   }
-  return CheckNotZeroFilled(*shard.file, extents);
+  return CheckNotZeroFilled(*shard.file, places);
 }
 
 }  // namespace

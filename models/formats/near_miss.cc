@@ -16,12 +16,12 @@ constexpr size_t kMargin = 64;
 bool AllZero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 // A norm of zeros alone could be deliberate; a hole does not stop at the tensor's edges.
-bool LiesInAHole(std::string_view file, const Extent& norm) {
+bool LiesInAHole(std::string_view file, const TensorPlace& norm) {
   if (norm.offset < kMargin) return false;
   return AllZero(file.substr(norm.offset - kMargin, norm.bytes + 2 * kMargin));
 }
 
-bool BreaksOffAt(std::string_view file, const Extent& tensor, uint64_t end) {
+bool BreaksOffAt(std::string_view file, const TensorPlace& tensor, uint64_t end) {
   if (end <= tensor.offset || end >= tensor.offset + tensor.bytes) return false;
   const uint64_t column = (end - tensor.offset) % tensor.row_bytes;
   if (column < kMargin || column + kMargin > tensor.row_bytes) return false;
@@ -29,7 +29,7 @@ bool BreaksOffAt(std::string_view file, const Extent& tensor, uint64_t end) {
   return static_cast<size_t>(std::count(before.begin(), before.end(), '\0')) <= kMargin * 5 / 8;
 }
 
-absl::Status Unfinished(const MappedFile& file, const Extent& tensor) {
+absl::Status Unfinished(const MappedFile& file, const TensorPlace& tensor) {
   return Damaged(file.path(), absl::StrCat("has zeros in place of tensor ", Quoted(tensor.name),
                                            ": its download was preallocated and did not finish"));
 }
@@ -63,16 +63,16 @@ absl::Status CheckNotAStandIn(const MappedFile& file) {
   return absl::OkStatus();
 }
 
-absl::Status CheckNotZeroFilled(const MappedFile& file, const std::vector<Extent>& tensors) {
+absl::Status CheckNotZeroFilled(const MappedFile& file, const std::vector<TensorPlace>& tensors) {
   const std::string_view bytes = file.bytes();
-  for (const Extent& tensor : tensors) {
+  for (const TensorPlace& tensor : tensors) {
     if (absl::EndsWith(tensor.name, "norm.weight") && LiesInAHole(bytes, tensor))
       return Unfinished(file, tensor);
   }
   constexpr uint64_t kShortestHole = 4096;
   const uint64_t end = bytes.find_last_not_of('\0') + 1;
   if (bytes.size() - end < kShortestHole) return absl::OkStatus();
-  for (const Extent& tensor : tensors) {
+  for (const TensorPlace& tensor : tensors) {
     if (BreaksOffAt(bytes, tensor, end)) return Unfinished(file, tensor);
   }
   return absl::OkStatus();

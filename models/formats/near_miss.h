@@ -14,7 +14,7 @@ namespace tandem {
 absl::Status CheckNotAStandIn(const MappedFile& file);
 
 // Where a tensor lies in its file.
-struct Extent {
+struct TensorPlace {
   std::string name;
   uint64_t offset = 0;
   uint64_t bytes = 0;
@@ -24,6 +24,6 @@ struct Extent {
 // Fails if the file looks like a download that was preallocated and never finished. Neither format has
 // a checksum, so this looks for zeros where no model has them: in and around a norm's weights, or from
 // the middle of a dense row to the end of the file. It reads a few pages per layer.
-absl::Status CheckNotZeroFilled(const MappedFile& file, const std::vector<Extent>& tensors);
+absl::Status CheckNotZeroFilled(const MappedFile& file, const std::vector<TensorPlace>& tensors);
 
 }  // namespace tandem

@@ -1,0 +1,163 @@
+#include "models/formats/hub/client.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "kernels/base/status.h"
+#include "models/formats/json.h"
+#include "models/formats/messages.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMostTries = 4;
+constexpr absl::Duration kFirstPause = absl::Milliseconds(500);
+constexpr absl::Duration kLongestPause = absl::Seconds(30);
+constexpr int kMostPages = 100;
+constexpr size_t kMostPageBytes = 16 << 20;
+
+// From a header such as: <URL>; rel="next".
+std::string NextUrl(const std::string& link) {
+  const size_t relation = link.find("rel=\"next\"");
+  if (relation == std::string::npos) return "";
+  const size_t start = link.rfind('<', relation) + 1;
+  return link.substr(start, link.find('>', start) - start);
+}
+
+}  // namespace
+
+absl::StatusOr<Listing> HubClient::List() const {
+  const std::string api = absl::StrCat(settings_.endpoint, "/api/models/", repository_);
+  ASSIGN_OR_RETURN(Page page, GetPage(api + "/revision/main"));
+  Listing listing;
+  listing.commit = JsonView::Parse(page.body, api).value_or(JsonView())["sha"].Text().value_or("");
+  if (!IsCommit(listing.commit)) {
+    return absl::UnavailableError(
+        settings_.endpoint +
+        " does not answer as a Hugging Face hub; check HF_ENDPOINT and the proxy settings");
+  }
+  page.next_url = absl::StrCat(api, "/tree/", listing.commit, "?recursive=true");
+  for (int i = 0; i < kMostPages; ++i) {
+    ASSIGN_OR_RETURN(page, GetPage(page.next_url));
+    RETURN_IF_ERROR(listing.AddPage(page.body, "the file list of " + repository_));
+    if (page.next_url.empty()) return listing;
+  }
+  return absl::OutOfRangeError(absl::StrCat("the file list of ", repository_, " has more than ", kMostPages,
+                                            " pages; download the model yourself and give its path"));
+}
+
+absl::Status HubClient::Download(const std::string& commit, const HubFile& file, const Descriptor& part,
+                                 const std::string& part_path,
+                                 const std::function<void(uint64_t)>& report) const {
+  const std::string url =
+      absl::StrCat(settings_.endpoint, "/", repository_, "/resolve/", commit, "/", EscapePath(file.path));
+  auto held = static_cast<uint64_t>(lseek(part.get(), 0, SEEK_END));
+  bool started = false;
+  const auto start_over = [&] {
+    held = 0;
+    return ftruncate(part.get(), 0) == 0 ? absl::OkStatus() : FileError(errno, "write", part_path);
+  };
+  const BodySink append = [&](const HttpReply& reply, std::string_view bytes) {
+    if (!std::exchange(started, true)) {
+      if (reply.status == 200) {  // The whole file, whatever range was asked for.
+        RETURN_IF_ERROR(start_over());
+      } else if (!absl::StartsWith(reply.Header("content-range"), absl::StrCat("bytes ", held, "-"))) {
+        RETURN_IF_ERROR(start_over());
+        return absl::UnavailableError("the server sent the wrong part of " + file.path);
+      }
+    }
+    if (bytes.size() > file.bytes - held) {
+      RETURN_IF_ERROR(start_over());
+      return absl::DataLossError(absl::StrCat(file.path, " is larger than the size that the hub states, ",
+                                              file.bytes,
+                                              " bytes; check HF_ENDPOINT and the proxy settings"));
+    }
+    if (const int error = part.WriteAll(bytes); error != 0) return FileError(error, "write", part_path);
+    held += bytes.size();
+    report(held);
+    return absl::OkStatus();
+  };
+  const auto request = [&]() -> absl::StatusOr<HttpReply> {
+    started = false;
+    absl::StatusOr<HttpReply> reply = HttpGet(settings_, url, held, append);
+    if (held == file.bytes) return HttpReply{200, {}, {}};  // The hash has the last word.
+    if (!reply.ok() || !reply->ok()) return reply;
+    return absl::UnavailableError(
+        absl::StrCat(file.path, " ended after ", held, " of its ", file.bytes, " bytes"));
+  };
+
+  if (held > file.bytes) RETURN_IF_ERROR(start_over());
+  if (held == file.bytes) return absl::OkStatus();
+  // Asking for a real gain bounds the number of tries, however little each one brings.
+  const uint64_t least_gain = std::clamp<uint64_t>(file.bytes / 64, 1, 1 << 20);
+  uint64_t mark = held;
+  const auto gained = [&] { return held >= mark + least_gain && std::exchange(mark, held) < held; };
+  return Retry(request, gained).status();
+}
+
+absl::StatusOr<HubClient::Page> HubClient::GetPage(const std::string& url) const {
+  std::string body;
+  const BodySink append = [&](const HttpReply&, std::string_view bytes) {
+    body += bytes;
+    if (body.size() <= kMostPageBytes) return absl::OkStatus();
+    return absl::OutOfRangeError("the hub's reply is longer than " + HumanBytes(kMostPageBytes) +
+                                 "; check HF_ENDPOINT");
+  };
+  const auto request = [&] {
+    body.clear();
+    return HttpGet(settings_, url, 0, append);
+  };
+  ASSIGN_OR_RETURN(const HttpReply reply, Retry(request, [] { return false; }));
+  return Page{std::move(body), NextUrl(reply.Header("link"))};
+}
+
+absl::StatusOr<HttpReply> HubClient::Retry(const std::function<absl::StatusOr<HttpReply>()>& request,
+                                           const std::function<bool()>& gained) const {
+  for (int failures = 0;;) {
+    absl::StatusOr<HttpReply> reply = request();
+    const absl::Status status = reply.ok() ? Explain(*reply) : reply.status();
+    if (status.ok()) return reply;
+    if (!absl::IsUnavailable(status)) return status;
+    failures = gained() ? 0 : failures + 1;
+    if (failures == kMostTries) {
+      return absl::UnavailableError(
+          absl::StrCat("cannot download ", repository_, " after ", kMostTries, " tries: ", status.message(),
+                       "; check the network and run the command again, which resumes"));
+    }
+    int asked_s = 0;
+    if (!reply.ok() || !absl::SimpleAtoi(reply->Header("retry-after"), &asked_s)) asked_s = 0;
+    absl::SleepFor(std::clamp(absl::Seconds(asked_s), kFirstPause * (1 << failures) / 2, kLongestPause));
+  }
+}
+
+absl::Status HubClient::Explain(const HttpReply& reply) const {
+  if (reply.ok()) return absl::OkStatus();
+  std::string detail = reply.Header("x-error-message");
+  if (detail.empty() && !absl::StartsWith(reply.refusal, "<"))
+    detail = reply.refusal.substr(0, reply.refusal.find('\n'));
+  const std::string answer = absl::StrCat("HTTP ", reply.status, detail.empty() ? "" : " " + Quoted(detail));
+  if (reply.status == 408 || reply.status == 429 || reply.status >= 500)
+    return absl::UnavailableError(answer);
+  if (reply.Header("x-error-code") == "GatedRepo") return Gated();
+  // To a stranger, the hub gives the same answer for a private model as for none.
+  if (reply.status == 401 || reply.status == 404) {
+    return absl::NotFoundError(
+        absl::StrCat(repository_, " was not found on ", settings_.endpoint, " (", answer,
+                     "); check the spelling, and for a private or gated model ",
+                     settings_.token.empty() ? "set HF_TOKEN" : "that HF_TOKEN is valid"));
+  }
+  return absl::PermissionDeniedError(
+      absl::StrCat(settings_.endpoint, " refuses to serve ", repository_, " (", answer,
+                   "); check that HF_TOKEN may read it, and the proxy settings"));
+}
+
+absl::Status HubClient::Gated() const {
+  return absl::PermissionDeniedError(absl::StrCat(repository_, " is gated; accept its terms at ",
+                                                  settings_.endpoint, "/", repository_,
+                                                  ", and set HF_TOKEN to a token of the same account"));
+}
+
+}  // namespace tandem

@@ -1,0 +1,134 @@
+#include "models/formats/hub/hub.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "models/formats/hf_config.h"
+#include "models/formats/hub/cache.h"
+#include "models/formats/messages.h"
+#include "models/formats/safetensors.h"
+
+namespace tandem {
+namespace {
+
+struct Reference {
+  std::string repository;
+  std::string quant;
+};
+
+bool IsName(const std::string& name) {
+  const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.'; };
+  return !name.empty() && name.size() <= 96 && name.front() != '.' && !absl::StrContains(name, "--") &&
+         std::all_of(name.begin(), name.end(), allowed);
+}
+
+absl::StatusOr<Reference> ParseReference(const std::string& text) {
+  const size_t colon = text.find(':');
+  Reference reference = {text.substr(0, colon), colon == std::string::npos ? "" : text.substr(colon + 1)};
+  const size_t slash = reference.repository.find('/');
+  if (slash == std::string::npos || !IsName(reference.repository.substr(0, slash)) ||
+      !IsName(reference.repository.substr(slash + 1)) || text.back() == ':') {
+    return absl::InvalidArgumentError(Quoted("hf:" + text) +
+                                      " is not of the form hf:OWNER/NAME or hf:OWNER/NAME:QUANT");
+  }
+  return reference;
+}
+
+// Puts files into the snapshot, or fails.
+using Obtain = std::function<absl::Status(const std::vector<HubFile>&)>;
+
+// Obtains the model's files among those listed, and returns the path to open.
+absl::StatusOr<std::string> Assemble(const Reference& reference, const Listing& listing,
+                                     const std::string& snapshot, const Obtain& obtain) {
+  const bool whole = listing.Find(kSafetensorsFile) != nullptr;
+  if (!reference.quant.empty() || listing.Find("config.json") == nullptr ||
+      (!whole && listing.Find(kSafetensorsIndex) == nullptr)) {
+    ASSIGN_OR_RETURN(const std::vector<HubFile> shards,
+                     ChooseGguf(listing, reference.repository, reference.quant));
+    RETURN_IF_ERROR(obtain(shards));
+    return absl::StrCat(snapshot, "/", shards.front().path);
+  }
+
+  std::vector<HubFile> settings;
+  for (const char* name : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                           "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
+    if (const HubFile* file = listing.Find(name)) settings.push_back(*file);
+  }
+  if (!whole) settings.push_back(*listing.Find(kSafetensorsIndex));
+  RETURN_IF_ERROR(obtain(settings));
+  RETURN_IF_ERROR(ReadHfConfig(snapshot).status());  // Before gigabytes are spent on a model that cannot run.
+
+  std::set<std::string> names = {kSafetensorsFile};
+  if (!whole) {
+    ASSIGN_OR_RETURN(names, ListSafetensorsShards(snapshot));
+  }
+  names.insert("tokenizer.json");
+  std::vector<HubFile> required;
+  for (const std::string& name : names) {
+    const HubFile* file = listing.Find(name);
+    if (file == nullptr) {
+      return absl::NotFoundError(absl::StrCat(reference.repository, " lacks the file ", Quoted(name),
+                                              "; choose another repository"));
+    }
+    required.push_back(*file);
+  }
+  RETURN_IF_ERROR(obtain(required));
+  return snapshot;
+}
+
+// With `listed`, only snapshots whose full file list is known count. Without, so do those that another
+// client left, which may lack files that would have changed the choice.
+std::optional<std::string> FindCached(const Reference& reference, const HubCache& cache, bool listed) {
+  for (const std::string& commit : cache.Commits()) {
+    const Obtain check = [&](const std::vector<HubFile>& files) {
+      const bool held =
+          std::all_of(files.begin(), files.end(), [&](const HubFile& f) { return cache.Holds(commit, f); });
+      return held ? absl::OkStatus() : absl::NotFoundError("not cached");
+    };
+    absl::StatusOr<Listing> listing = cache.SavedListing(commit);
+    if (!listing.ok() && !listed) listing = cache.PresentFiles(commit);
+    if (!listing.ok()) continue;
+    if (auto path = Assemble(reference, *listing, cache.SnapshotFolder(commit), check); path.ok())
+      return *path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> FetchFromHub(const std::string& reference, const Progress& progress) {
+  ASSIGN_OR_RETURN(const Reference model, ParseReference(reference));
+  ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
+  const HubCache cache(settings, model.repository);
+  if (auto path = FindCached(model, cache, /*listed=*/!settings.offline)) return *path;
+  if (settings.offline) {
+    return absl::NotFoundError(absl::StrCat("hf:", reference, " is not in the cache at ", settings.cache,
+                                            ", and HF_HUB_OFFLINE forbids downloads; unset it for one run"));
+  }
+
+  const HubClient client(settings, model.repository);
+  const absl::StatusOr<Listing> listing = client.List();
+  if (!listing.ok()) {
+    const std::optional<std::string> path = FindCached(model, cache, /*listed=*/false);
+    if (!path) return listing.status();
+    spdlog::warn("using the cached {}, because the hub did not list its files: {}", *path,
+                 std::string(listing.status().message()));
+    return *path;
+  }
+  const Obtain fetch = [&](const std::vector<HubFile>& files) {
+    return cache.Fetch(client, listing->commit, files, progress);
+  };
+  ASSIGN_OR_RETURN(std::string path, Assemble(model, *listing, cache.SnapshotFolder(listing->commit), fetch));
+  // A cache that another user filled may be read-only, and serves all the same.
+  if (const absl::Status recorded = cache.Record(*listing); !recorded.ok()) {
+    spdlog::warn("the next run will ask the hub again: {}", std::string(recorded.message()));
+  }
+  return path;
+}
+
+}  // namespace tandem

@@ -1,0 +1,166 @@
+#include "models/formats/hub/listing.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "kernels/base/status.h"
+#include "models/formats/json.h"
+#include "models/formats/messages.h"
+#include "models/formats/shard_name.h"
+
+namespace tandem {
+namespace {
+
+bool IsHex(const std::string& text) {
+  return text.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
+
+bool StaysInside(const std::string& path) {
+  const std::string framed = "/" + path + "/";
+  return !absl::StrContains(framed, "//") && !absl::StrContains(framed, "/./") &&
+         !absl::StrContains(framed, "/../") && std::none_of(path.begin(), path.end(), absl::ascii_iscntrl);
+}
+
+// A GGUF file, or a set of shards.
+struct Choice {
+  std::string stem;  // In lower case, with neither shard numbers nor extension.
+  size_t shards = 1;
+  std::vector<HubFile> files;
+};
+
+std::vector<Choice> GgufChoices(const Listing& listing) {
+  std::map<std::string, Choice> by_first_shard;
+  for (const HubFile& file : listing.files) {
+    const std::string lower = absl::AsciiStrToLower(file.path);
+    if (!absl::EndsWith(lower, ".gguf") || absl::StrContains(lower, "mmproj")) continue;
+    const std::string stem = lower.substr(0, lower.rfind('.'));
+    if (absl::EndsWith(stem, "imatrix") || absl::StartsWith(stem, "imatrix")) continue;
+    const std::optional<ShardName> shard = ShardName::Parse(file.path);
+    Choice& choice = by_first_shard[shard ? shard->Path(0) : file.path];
+    choice.stem = shard ? absl::AsciiStrToLower(shard->stem) : stem;
+    choice.shards = shard ? shard->count : 1;
+    choice.files.push_back(file);
+  }
+  std::vector<Choice> choices;
+  choices.reserve(by_first_shard.size());
+  for (auto& [first, choice] : by_first_shard) {
+    std::sort(choice.files.begin(), choice.files.end(),
+              [](const HubFile& a, const HubFile& b) { return a.path < b.path; });
+    choices.push_back(std::move(choice));
+  }
+  return choices;
+}
+
+// Higher is closer, and 0 is no match. Only whole labels count: Q4_K is not Q4_K_M, nor F16 BF16.
+int Closeness(const Choice& choice, const std::string& quant) {
+  if (quant.empty()) return 1;
+  for (const std::string& name :
+       {choice.stem, choice.stem + ".gguf", absl::AsciiStrToLower(choice.files.front().path)}) {
+    if (name == quant) return 4;
+    if (absl::EndsWith(name, "/" + quant)) return 3;
+  }
+  const auto frame = [](const std::string& text) {
+    return "-" + absl::StrReplaceAll(text, {{".", "-"}, {"/", "-"}, {" ", "-"}}) + "-";
+  };
+  const std::string words = frame(choice.stem);
+  const std::string label = frame(quant);
+  if (absl::StrContains(words, "-ud" + label)) return 1;  // UD-Q4_K_M is a variant that sits beside Q4_K_M.
+  const bool after_underscore = quant.size() > 2 && absl::StrContains(words, "_" + label.substr(1));
+  return absl::StrContains(words, label) || after_underscore ? 2 : 0;
+}
+
+std::string Table(const std::vector<Choice>& choices) {
+  std::string table;
+  for (const Choice& choice : choices) {
+    uint64_t bytes = 0;
+    for (const HubFile& file : choice.files) bytes += file.bytes;
+    absl::StrAppend(&table, "\n  ", choice.files.front().path, "  ", HumanBytes(bytes));
+    if (choice.shards > 1) absl::StrAppend(&table, " in ", choice.shards, " shards");
+  }
+  return table;
+}
+
+}  // namespace
+
+const HubFile* Listing::Find(const std::string& path) const {
+  const auto file =
+      std::find_if(files.begin(), files.end(), [&](const HubFile& f) { return f.path == path; });
+  return file == files.end() ? nullptr : &*file;
+}
+
+absl::Status Listing::AddPage(const std::string& json, const std::string& source) {
+  ASSIGN_OR_RETURN(const JsonView page, JsonView::Parse(json, source));
+  for (const JsonView& entry : page.Items()) {
+    if (entry["type"].Text() == "directory") continue;
+    const JsonView content = entry["lfs"].Or(entry);
+    HubFile file = {entry["path"].Text().value_or(""), 0, content["oid"].Text().value_or("")};
+    if (file.hash.find_first_not_of('*') == std::string::npos) file.hash.clear();
+    const int64_t bytes = content["size"].Or(entry["size"]).Int().value_or(-1);
+    const bool known_hash =
+        IsHex(file.hash) && (file.hash.empty() || file.hash.size() == 40 || file.hash.size() == 64);
+    if (!StaysInside(file.path) || bytes < 0 || !known_hash) {
+      return absl::DataLossError(absl::StrCat(source, " has an unsafe name, or no valid size and hash, for ",
+                                              Quoted(file.path), "; check HF_ENDPOINT"));
+    }
+    file.bytes = bytes;
+    files.push_back(std::move(file));
+  }
+  return absl::OkStatus();
+}
+
+std::string Listing::ToPage() const {
+  std::string page;
+  for (const HubFile& file : files) {
+    absl::StrAppend(&page, page.empty() ? "" : ",\n ", R"({"path": ")",
+                    absl::StrReplaceAll(file.path, {{"\\", "\\\\"}, {"\"", "\\\""}}), R"(", "size": )",
+                    file.bytes, R"(, "oid": ")", file.hash, "\"}");
+  }
+  return "[" + page + "]\n";
+}
+
+bool IsCommit(const std::string& text) { return text.size() == 40 && IsHex(text); }
+
+absl::StatusOr<std::vector<HubFile>> ChooseGguf(const Listing& listing, const std::string& repository,
+                                                const std::string& quant) {
+  const std::vector<Choice> choices = GgufChoices(listing);
+  if (choices.empty()) {
+    return absl::NotFoundError(
+        quant.empty() ? repository +
+                            " has neither a GGUF model nor safetensors weights with a config.json; choose "
+                            "another repository"
+                      : absl::StrCat(repository, " has no GGUF model; leave out ':", quant,
+                                     "' to use safetensors weights, which 'tandem convert' can quantise"));
+  }
+  std::vector<Choice> closest;
+  int best = 1;
+  for (const Choice& choice : choices) {
+    const int closeness = Closeness(choice, absl::AsciiStrToLower(quant));
+    if (closeness > best) closest.clear();
+    best = std::max(best, closeness);
+    if (closeness == best) closest.push_back(choice);
+  }
+  const std::string remedy =
+      absl::StrCat("; write hf:", repository, ":QUANT with the type or the file name of one of these:");
+  if (closest.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat(repository, " has no GGUF model for ", Quoted(quant), remedy, Table(choices)));
+  }
+  if (closest.size() > 1) {
+    return absl::FailedPreconditionError(absl::StrCat(repository, " has several GGUF models",
+                                                      quant.empty() ? "" : " for " + Quoted(quant), remedy,
+                                                      Table(closest)));
+  }
+  const Choice& choice = closest.front();
+  if (choice.files.size() != choice.shards) {
+    return absl::NotFoundError(absl::StrCat(repository, " has only ", choice.files.size(), " of the ",
+                                            choice.shards, " shards of ", choice.files.front().path, remedy,
+                                            Table(choices)));
+  }
+  return choice.files;
+}
+
+}  // namespace tandem

@@ -1,0 +1,118 @@
+#include "models/formats/safetensors.h"
+
+#include <unistd.h>
+
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "models/formats/json.h"
+#include "models/formats/mapped_file.h"
+#include "models/formats/messages.h"
+#include "models/formats/near_miss.h"
+
+namespace tandem {
+namespace {
+
+constexpr int64_t kMostWeights = int64_t{1} << 48;
+
+// Fills in all of the tensor but its rows.
+absl::StatusOr<Tensor> Describe(const std::string& path, const std::string& name, const JsonView& entry) {
+  const std::string type_name = entry["dtype"].Text().value_or("");
+  const std::optional<DType> type = DTypeFromName(type_name);
+  if (!type || IsQuantized(*type)) {
+    return absl::UnimplementedError(
+        absl::StrCat(path, ": tensor ", Quoted(name), " has type ", Quoted(type_name),
+                     "; use the model's F32, F16 or BF16 weights, or a GGUF file"));
+  }
+  Tensor tensor = {name, *type, 1, 1, 1, {}};
+  for (const JsonView& dimension : entry["shape"].Items()) {
+    const int64_t size = dimension.Int().value_or(0);
+    if (size < 1 || size >= kMostWeights / (tensor.count * tensor.rows * tensor.cols)) {
+      return Damaged(path, absl::StrCat("is damaged: tensor ", Quoted(name), " has an impossible shape"));
+    }
+    tensor.count *= std::exchange(tensor.rows, std::exchange(tensor.cols, size));
+  }
+  return tensor;
+}
+
+absl::Status AddFile(const std::string& path, const NameFilter& wanted, std::vector<Tensor>& tensors) {
+  ASSIGN_OR_RETURN(const auto file, MappedFile::Open(path));
+  const std::string_view bytes = file->bytes();
+  // The header's length could spell a signature by chance, but the header opens with a brace.
+  uint64_t header_bytes = 0;
+  if (bytes.size() <= sizeof(header_bytes) || bytes[sizeof(header_bytes)] != '{') {
+    RETURN_IF_ERROR(CheckNotAStandIn(*file));
+    return Damaged(path, "is cut short or is not a safetensors file");
+  }
+  std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));
+  if (header_bytes > bytes.size() - sizeof(header_bytes))
+    return Damaged(path, "is cut short inside its header");
+  ASSIGN_OR_RETURN(const JsonView header,
+                   JsonView::Parse(bytes.substr(sizeof(header_bytes), header_bytes), path));
+
+  std::vector<TensorPlace> places;
+  for (const auto& [name, entry] : header.Members()) {
+    if (name == "__metadata__" || !wanted(name)) continue;
+    ASSIGN_OR_RETURN(Tensor tensor, Describe(path, name, entry));
+    const std::vector<JsonView> range = entry["data_offsets"].Items();
+    const int64_t begin = range.size() == 2 ? range[0].Int().value_or(-1) : -1;
+    if (begin < 0 || range[1].Int() != begin + static_cast<int64_t>(tensor.bytes())) {
+      return Damaged(
+          path, absl::StrCat("is damaged: the offsets of tensor ", Quoted(name), " do not fit its shape"));
+    }
+    const uint64_t offset = sizeof(header_bytes) + header_bytes + begin;
+    if (offset + tensor.bytes() > bytes.size()) {
+      return Damaged(path, absl::StrCat("is cut short: it ends after ", bytes.size(),
+                                        " bytes, before tensor ", Quoted(name), " does"));
+    }
+    MapRows(file, offset, tensor);
+    places.push_back({name, offset, tensor.bytes(), tensor.row_bytes()});
+    tensors.push_back(std::move(tensor));
+  }
+  return CheckNotZeroFilled(*file, places);
+}
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+}  // namespace
+
+absl::StatusOr<std::set<std::string>> ListSafetensorsShards(const std::string& folder) {
+  const std::string path = absl::StrCat(folder, "/", kSafetensorsIndex);
+  ASSIGN_OR_RETURN(const JsonView index, JsonView::Read(path));
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : index["weight_map"].Members()) {
+    const std::string file = shard.Text().value_or("");
+    if (file.empty() || file.find('/') != std::string::npos) {
+      return Damaged(path, absl::StrCat("puts tensor ", Quoted(name), " in no file of its folder"));
+    }
+    shards.insert(file);
+  }
+  if (shards.empty()) return Damaged(path, "has no weight_map");
+  return shards;
+}
+
+absl::StatusOr<std::vector<Tensor>> ReadSafetensors(const std::string& folder, const NameFilter& wanted) {
+  std::set<std::string> files = {kSafetensorsFile};
+  if (!Exists(absl::StrCat(folder, "/", kSafetensorsFile))) {
+    if (!Exists(absl::StrCat(folder, "/", kSafetensorsIndex))) {
+      return absl::NotFoundError(absl::StrCat(folder, " has neither ", kSafetensorsFile, " nor ",
+                                              kSafetensorsIndex,
+                                              "; download the weights, or save the model as safetensors"));
+    }
+    ASSIGN_OR_RETURN(files, ListSafetensorsShards(folder));
+  }
+  std::vector<Tensor> tensors;
+  for (const std::string& file : files) {
+    const std::string path = absl::StrCat(folder, "/", file);
+    if (!Exists(path)) {
+      return absl::NotFoundError(absl::StrCat("shard ", path, " is missing; download all ", files.size(),
+                                              " shards into one folder"));
+    }
+    RETURN_IF_ERROR(AddFile(path, wanted, tensors));
+  }
+  return tensors;
+}
+
+}  // namespace tandem

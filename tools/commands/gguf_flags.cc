@@ -1,0 +1,25 @@
+#include "tools/commands/gguf_flags.h"
+
+#include <algorithm>
+#include <thread>
+
+namespace tandem {
+
+void GgufFlags::Declare(Flags& flags, bool type_required) {
+  std::string names;
+  for (const DTypeInfo& info : kDTypes) names.append(names.empty() ? "" : ", ").append(info.name);
+  const auto set_type = [this, names](std::string_view name) {
+    const std::optional<DType> found = DTypeFromName(name);
+    if (!found) return UsageError("'" + std::string(name) + "' is not one of " + names);
+    type = *found;
+    return absl::OkStatus();
+  };
+  const std::string usual = type_required ? "" : " (default: " + std::string(InfoOf(type).name) + ")";
+  threads = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+
+  flags.Argument("OUT", "The GGUF file to write", &path);
+  flags.Custom("--type", "TYPE", "The matrices' type: " + names + usual, set_type).required = type_required;
+  flags.Integer("--threads", "Host threads (default: one for each processor)", 1, 1024, &threads);
+}
+
+}  // namespace tandem
