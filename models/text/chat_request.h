@@ -1,0 +1,15 @@
+// Checks a chat-completions request and puts it into the form that templates expect.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "absl/status/statusor.h"
+
+namespace tandem {
+
+// The variables that the request sets: its chat_template_kwargs, `messages`, `tools`, `documents` and
+// `add_generation_prompt`. Every message has a string `role` and a string `content`, and no null field; the
+// `arguments` of its tool calls are objects. An error names the field at fault.
+absl::StatusOr<nlohmann::ordered_json> TemplateVariables(const nlohmann::ordered_json& request);
+
+}  // namespace tandem

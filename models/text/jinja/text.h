@@ -1,0 +1,50 @@
+// Strings as Python has them, an element per character, with one addition: a character can carry a mark.
+// Marks follow characters through every operation and never change a result, so the rendered prompt still
+// shows which of its characters came from a message.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "models/text/jinja/budget.h"
+
+namespace tandem::jinja {
+
+inline constexpr char32_t kMark = 1U << 31;
+
+constexpr char32_t CodeOf(char32_t character) { return character & ~kMark; }
+
+// NOLINTBEGIN(readability-identifier-naming): the standard library names these.
+struct IgnoreMark : std::char_traits<char32_t> {
+  static constexpr bool eq(char32_t a, char32_t b) { return CodeOf(a) == CodeOf(b); }
+  static constexpr bool lt(char32_t a, char32_t b) { return CodeOf(a) < CodeOf(b); }
+  static int compare(const char32_t* a, const char32_t* b, size_t count);
+  static const char32_t* find(const char32_t* text, size_t count, char32_t wanted);
+};
+// NOLINTEND(readability-identifier-naming)
+
+using Text = std::basic_string<char32_t, IgnoreMark, Metered<char32_t>>;
+using TextView = std::basic_string_view<char32_t, IgnoreMark>;
+
+// A byte that is not UTF-8 is kept as a lone surrogate, so the round trip loses nothing.
+Text FromUtf8(std::string_view bytes, bool marked = false);
+std::string ToUtf8(TextView text);
+void AppendAsUtf8(char32_t character, std::string& bytes);
+
+bool IsSpace(char32_t character);
+bool IsAlphanumeric(char32_t character);
+bool IsDigit(char32_t character);
+bool IsPrintable(char32_t character);
+char32_t ToUpper(char32_t character);
+char32_t ToLower(char32_t character);
+
+Text Upper(TextView text);
+Text Lower(TextView text);
+
+enum class Side { kLeft, kRight, kBoth };
+
+// Removes any of `characters`, or white space if that is null.
+TextView Strip(TextView text, Side side, const Text* characters = nullptr);
+
+}  // namespace tandem::jinja

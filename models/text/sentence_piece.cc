@@ -1,0 +1,101 @@
+#include "models/text/sentence_piece.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+
+#include "kernels/base/status.h"
+#include "models/text/merger.h"
+#include "models/text/utf8.h"
+
+namespace tandem {
+namespace {
+
+constexpr std::string_view kSpaceMark = "\xE2\x96\x81";  // U+2581
+
+// The byte in a spelling such as "<0x0A>".
+std::optional<uint8_t> ByteOf(std::string_view spelling) {
+  if (spelling.size() != 6 || spelling.substr(0, 3) != "<0x" || spelling[5] != '>') return std::nullopt;
+  uint8_t byte = 0;
+  if (std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr != &spelling[5]) return std::nullopt;
+  return byte;
+}
+
+class SentencePiece final : public FragmentEncoder {
+ public:
+  SentencePiece(const Vocabulary& vocabulary, const std::vector<double>& scores, bool add_space_prefix)
+      : index_(vocabulary), scores_(scores.begin(), scores.end()), add_space_prefix_(add_space_prefix) {
+    byte_tokens_.fill(kNoToken);
+    for (Token token = 0; token < vocabulary.size(); ++token) {
+      if (vocabulary.IsSpecial(token)) continue;
+      if (const auto byte = ByteOf(vocabulary.spellings[token])) byte_tokens_[*byte] = token;
+    }
+  }
+
+  absl::Status Encode(std::string_view fragment, std::vector<Token>& tokens) const override {
+    std::string spelled(add_space_prefix_ ? kSpaceMark : "");
+    for (const char& byte : fragment) spelled += byte == ' ' ? kSpaceMark : std::string_view(&byte, 1);
+    const std::string_view text = spelled;
+
+    Merger merger;
+    for (size_t at = 0; at < text.size();) {
+      const size_t bytes = FirstCharacter(text.substr(at)).bytes;
+      merger.Add(bytes, index_.Find(text.substr(at, bytes)));
+      at += bytes;
+    }
+    merger.Run(
+        [&](const Merger::Symbol& left, const Merger::Symbol& right) -> std::optional<Merger::Merge> {
+          const Token token = index_.Find(text.substr(left.begin, right.end - left.begin));
+          if (token == kNoToken) return std::nullopt;
+          return Merger::Merge{-scores_[token], token};
+        },
+        [&](const Merger::Symbol& symbol) {
+          if (symbol.token != kNoToken) {
+            tokens.push_back(symbol.token);
+            return;
+          }
+          for (const unsigned char byte : text.substr(symbol.begin, symbol.end - symbol.begin)) {
+            tokens.push_back(byte_tokens_[byte]);
+          }
+        });
+    return absl::OkStatus();
+  }
+
+  void Unspell(std::string_view spelling, std::string& bytes) const override {
+    if (const auto byte = ByteOf(spelling)) {
+      bytes += static_cast<char>(*byte);
+      return;
+    }
+    while (!spelling.empty()) {
+      const bool is_space = spelling.substr(0, kSpaceMark.size()) == kSpaceMark;
+      bytes += is_space ? ' ' : spelling[0];
+      spelling.remove_prefix(is_space ? kSpaceMark.size() : 1);
+    }
+  }
+
+  bool AddsBosByDefault() const override { return true; }
+
+ private:
+  TokenIndex index_;
+  std::vector<float> scores_;
+  std::array<Token, 256> byte_tokens_{};
+  bool add_space_prefix_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<FragmentEncoder>> CreateSentencePiece(const Metadata& metadata,
+                                                                     const Vocabulary& vocabulary) {
+  ASSIGN_OR_RETURN(const std::vector<double>* scores, metadata.Floats("tokenizer.ggml.scores"));
+  if (scores->size() != vocabulary.spellings.size() ||
+      std::any_of(scores->begin(), scores->end(), [](double score) { return std::isnan(score); })) {
+    return absl::DataLossError(
+        "tokenizer.ggml.scores does not hold one number per token; download or convert the model again");
+  }
+  ASSIGN_OR_RETURN(const bool add_space_prefix, metadata.Bool("tokenizer.ggml.add_space_prefix", true));
+  return std::unique_ptr<FragmentEncoder>(
+      std::make_unique<SentencePiece>(vocabulary, *scores, add_space_prefix));
+}
+
+}  // namespace tandem

@@ -1,0 +1,15 @@
+// SentencePiece BPE with byte fall-back, as in Llama 2 and Mistral.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "models/metadata.h"
+#include "models/text/vocabulary.h"
+
+namespace tandem {
+
+absl::StatusOr<std::unique_ptr<FragmentEncoder>> CreateSentencePiece(const Metadata& metadata,
+                                                                     const Vocabulary& vocabulary);
+
+}  // namespace tandem

@@ -1,0 +1,69 @@
+#include "models/text/special_tokens.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace tandem {
+
+SpecialTokens::SpecialTokens(const Vocabulary& vocabulary) {
+  for (Token token = 0; token < vocabulary.size(); ++token) {
+    const std::string& spelling = vocabulary.spellings[token];
+    if (!vocabulary.IsSpecial(token) || spelling.empty()) continue;
+    first_bytes_.set(static_cast<unsigned char>(spelling[0]));
+    int node = 0;
+    for (const char byte : spelling) {
+      const auto [edge, is_new] = edges_.try_emplace({node, byte}, static_cast<int>(nodes_.size()));
+      if (is_new) nodes_.emplace_back();
+      node = edge->second;
+    }
+    nodes_[node] = {token, vocabulary.IsControl(token)};
+  }
+}
+
+int SpecialTokens::Child(int node, char byte) const {
+  const auto edge = edges_.find({node, byte});
+  return edge == edges_.end() ? 0 : edge->second;
+}
+
+Token SpecialTokens::Find(std::string_view spelling) const {
+  int node = 0;
+  for (const char byte : spelling) {
+    node = Child(node, byte);
+    if (node == 0) break;
+  }
+  return nodes_[node].token;
+}
+
+std::vector<SpecialTokens::Match> SpecialTokens::FindAll(std::string_view text,
+                                                         const EncodeOptions& options) const {
+  std::vector<Match> found;
+  for (size_t begin = 0; begin < text.size(); ++begin) {
+    if (!first_bytes_[static_cast<unsigned char>(text[begin])]) continue;
+    bool allow_control = options.parse_special;
+    int node = 0;
+    for (size_t at = begin; at < text.size(); ++at) {
+      node = Child(node, text[at]);
+      if (node == 0) break;
+      if (at < options.literal.size() && options.literal[at]) allow_control = false;
+      const auto [token, is_control] = nodes_[node];
+      if (token != kNoToken && (allow_control || !is_control))
+        found.push_back({begin, at + 1 - begin, token});
+    }
+  }
+
+  std::sort(found.begin(), found.end(), [](const Match& a, const Match& b) {
+    return std::tie(b.bytes, a.token, a.begin) < std::tie(a.bytes, b.token, b.begin);
+  });
+  std::vector<Match> kept;
+  std::vector<bool> taken(text.size());
+  for (const Match& match : found) {
+    // Earlier matches are at least as long, so one that overlaps this one covers an end of it.
+    if (taken[match.begin] || taken[match.begin + match.bytes - 1]) continue;
+    for (size_t i = 0; i < match.bytes; ++i) taken[match.begin + i] = true;
+    kept.push_back(match);
+  }
+  std::sort(kept.begin(), kept.end(), [](const Match& a, const Match& b) { return a.begin < b.begin; });
+  return kept;
+}
+
+}  // namespace tandem
