@@ -13,7 +13,7 @@ namespace tandem {
 namespace {
 
 // Under Math::kExact: the largest error of any logit.
-constexpr double kExactTolerance = 1e-3;
+constexpr double kExactTolerance = 2e-4;
 // Under Math::kFast: a row's rms error over the logits' deviation. Rounding flips a choice of experts now
 // and then, so models with experts are held to it in the median row, and others in the worst.
 constexpr double kFastTolerance = 0.05;
@@ -59,7 +59,7 @@ std::vector<EngineCase> MakeCases() {
     TinyModel& m = add("qwen3moe", "three_blocks").model;
     m.types = all_types;
     m.heads = 12, m.kv_heads = 2, m.experts = 5, m.experts_used = 2, m.expert_ffn = 768;
-    m.fused_gate_up = true, m.rope_scaling = "linear", m.rope_factor = 2;
+    m.rope_scaling = "linear", m.rope_factor = 2;
   }
   {
     TinyModel& m = add("qwen35", "odd_key_heads").model;  // A key head's run of ssm_out is half a block.

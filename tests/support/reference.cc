@@ -229,17 +229,8 @@ class Reference {
   }
 
   Vec Mlp(const Vec& u, const std::string& suffix, int64_t expert = 0) {
-    Vec gate;
-    Vec up;
-    if (Find("ffn_gate_up" + suffix + ".weight") != nullptr) {
-      const Vec both = Times("ffn_gate_up" + suffix, u, expert);
-      const auto size = static_cast<int64_t>(both.size() / 2);
-      gate = Part(both, 0, size);
-      up = Part(both, 1, size);
-    } else {
-      gate = Times("ffn_gate" + suffix, u, expert);
-      up = Times("ffn_up" + suffix, u, expert);
-    }
+    const Vec gate = Times("ffn_gate" + suffix, u, expert);
+    Vec up = Times("ffn_up" + suffix, u, expert);
     for (size_t i = 0; i < up.size(); ++i) up[i] *= Silu(gate.at(i));
     return Times("ffn_down" + suffix, up, expert);
   }

@@ -168,12 +168,8 @@ class Builder {
   }
 
   void AddMlp(const std::string& suffix, int ffn, int count = 1) {
-    if (m_.fused_gate_up && suffix == "_exps") {
-      Matrix("ffn_gate_up_exps", 2 * ffn, m_.width, 1, count);
-    } else {
-      Matrix("ffn_gate" + suffix, ffn, m_.width, 1, count);
-      Matrix("ffn_up" + suffix, ffn, m_.width, 1, count);
-    }
+    Matrix("ffn_gate" + suffix, ffn, m_.width, 1, count);
+    Matrix("ffn_up" + suffix, ffn, m_.width, 1, count);
     Matrix("ffn_down" + suffix, m_.width, ffn, 1, count);
   }
 

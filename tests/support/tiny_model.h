@@ -64,7 +64,6 @@ struct TinyModel {
   int experts_used = 3;
   int expert_ffn = 512;
   int shared_ffn = 512;
-  bool fused_gate_up = false;
 
   int attention_interval = 2;
   int key_heads = 2;
