@@ -167,7 +167,9 @@ class RunCommand final : public Command {
   }
 
   absl::StatusOr<std::string> Answer(const std::vector<Token>& prompt) {
-    ASSIGN_OR_RETURN(Reply reply, generator_->Generate(prompt, options_));
+    absl::StatusOr<Reply> result = generator_->Generate(prompt, options_);
+    if (!result.ok() && CanRedraw()) PrintAside("\n");  // Or the error would erase the reply's last line.
+    ASSIGN_OR_RETURN(Reply reply, std::move(result));
     RETURN_IF_ERROR(Print("\n"));
     PrintAside(Summarize(reply, engine_->info()) + "\n");
     ++options_.sampler.seed;  // Asking again after /clear may give another answer.
