@@ -1,0 +1,91 @@
+"""`tandem tokenize` against llama.cpp and Hugging Face's tokenizers, on seeded text."""
+
+import json
+import random
+
+import gguf
+import pytest
+import tokenizers
+
+SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>"]
+WORDS = """
+    the quick brown fox THE Fox don't I'LL we've x'S 'RE 'd
+    0 7 42 1234567 3.14 ½ ² ٣٤ Ⅷ . , ! ?! ... -> == ( ) _ $ € — “ ” < > | <| |> <|im_ <think
+    é naïve Ünï ß Привет αβγ 中文 こんにちは 한국어 مرحبا नमस्ते ไทย 😀 👍🏽 ▁
+"""
+PIECES = [
+    *WORDS.split(),
+    *["e\u0301", "\u0301", "\u0301\u0308", "\u200d", "\ufe0f", "\ufeff", "\u180e", "\x1c", "\x7f"],
+    *[" "] * 12,
+    *["  ", "    ", "\t", "\n", "\n", "\n\n", "\r\n", "\r", "\x0b", "\x85", "\xa0", "\u2028", "\u3000"],
+    *SPECIALS,
+]
+
+
+def seeded_text(seed, pieces=20_000):
+    return "".join(random.Random(seed).choices(PIECES, k=pieces))
+
+
+def long_runs():
+    return "!".join(character * 5_000 for character in "a\n\u0301 7中")
+
+
+def train(pre_tokenizer, alphabet):
+    """Tokens and merges that run across words, so that a word cut wrongly changes the result."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizer
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=3_000, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator((seeded_text(seed, 10) for seed in range(1_000, 5_000)), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    tokens = [token for token in sorted(model["vocab"], key=model["vocab"].get) if token not in SPECIALS]
+    return tokens, [" ".join(pair) for pair in model["merges"] if not {*pair, "".join(pair)} & {*SPECIALS}]
+
+
+def vocabulary(kind):
+    """The tokenizer's keys for a `pre`, or for SentencePiece."""
+    types = gguf.TokenType
+    if kind == "sentencepiece":
+        words, _ = train(tokenizers.pre_tokenizers.Metaspace(split=False), [])
+        words = [word for word in words if not set(word) & set("文😀\n")]  # These fall back to bytes.
+        tokens = [f"<0x{byte:02X}>" for byte in range(256)] + words
+        kinds = [types.BYTE] * 256 + [types.NORMAL] * len(words)
+        scores = [-float(rank // 3) for rank in range(len(tokens) + len(SPECIALS))]  # With ties.
+        keys = {"model": "llama", "pre": None, "merges": None, "scores": scores}
+    else:
+        byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokens, merges = train(byte_level, byte_level.alphabet())
+        kinds = [types.NORMAL] * len(tokens)
+        keys = {"pre": kind, "merges": merges}
+    return keys | {
+        "tokens": SPECIALS + tokens,
+        "token_type": [int(t) for t in [types.CONTROL] * 3 + [types.USER_DEFINED] + kinds],
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+        "add_bos_token": None,
+    }
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen35", "llama-bpe", "smollm", "sentencepiece"])
+def test_matches_llama_cpp(tandem, llama_cpp, tiny_model, kind):
+    keys = vocabulary(kind)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    model = tiny_model("llama", layers=1, vocabulary=len(keys["tokens"]), metadata=metadata)
+    for text in [seeded_text(1), seeded_text(2), long_runs()]:
+        assert tandem.tokenize(model, text) == llama_cpp.tokenize(model, text)
+
+
+def test_smollm2_matches_hugging_face(tandem, smollm2):
+    reference = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    for text in ["", seeded_text(3), long_runs()]:
+        assert tandem.tokenize(smollm2, text) == reference.encode(text).ids
+
+
+def test_bytes_that_the_vocabulary_lacks_are_reported(tandem, smollm2):
+    result = tandem("tokenize", smollm2, "-p", "one\x04 two")
+    assert json.loads(result.stdout) == tandem.tokenize(smollm2, "one two")
+    assert "left out 1 byte" in result.stderr
+
+
+def test_an_unknown_pre_tokenizer_is_named(tandem, tiny_model):
+    model = tiny_model("llama", metadata={"tokenizer.ggml.pre": "tekken"})
+    assert "'tekken'" in tandem("tokenize", model, "-p", "Hi", status=1).stderr
