@@ -1,6 +1,2 @@
 tandem_library(plan SOURCES plan/*.cc LINKS tandem_spec)
-tandem_library(runtime SOURCES *.cc LINKS tandem_plan tandem_cpu tandem_comm)
-if(TANDEM_HAS_CUDA)
-  target_link_libraries(tandem_runtime PUBLIC tandem_comm_cuda)
-  target_compile_definitions(tandem_runtime PRIVATE TANDEM_HAS_CUDA)
-endif()
+tandem_library(runtime SOURCES *.cc LINKS tandem_plan tandem_cpu tandem_comm_cuda)

@@ -25,6 +25,9 @@ struct DieSelection {
   int cpu_dies = 0;
 };
 
+// Dies that a selection other than auto names.
+int DieCount(const DieSelection& dies);
+
 struct RunConfig {
   static constexpr int kMaxSequences = 16;
 

@@ -1,0 +1,141 @@
+#include "models/arch/blocks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/quant/quant.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxChannels = 1 << 18;
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxExpertsUsed = 16;
+
+int HeadDim(SpecBuilder& builder) {
+  const int heads = builder.Count("attention.head_count", kMaxHeads);
+  const int dim = builder.Count("attention.key_length", kMaxHeadDim, builder.Residual().width / heads);
+  builder.Require(builder.Count("attention.value_length", kMaxHeadDim, dim) == dim,
+                  "its keys and values differ in length");
+  return dim;
+}
+
+// Slows the low frequencies by `factor`, keeps the high ones, and blends between. Returns the scale.
+float ApplyYarn(SpecBuilder& builder, double base, double factor, std::vector<double>& frequencies) {
+  const int most = 1 << 30;
+  const int trained =
+      builder.Count("rope.scaling.original_context_length", most, builder.Count("context_length", most));
+  const double dims = 2.0 * static_cast<double>(frequencies.size());
+  const auto pair_that_turns = [&](double times) {
+    return dims * std::log(trained / (2 * M_PI * times)) / (2 * std::log(base));
+  };
+  const double low = std::max(0.0, std::floor(pair_that_turns(32)));
+  const double high = std::min(dims - 1, std::ceil(pair_that_turns(1)));
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    const double ramp = std::clamp((static_cast<double>(j) - low) / std::max(high - low, 0.001), 0.0, 1.0);
+    frequencies[j] *= 1 - ramp + ramp / factor;
+  }
+  return static_cast<float>(1 + 0.1 * std::log(factor));
+}
+
+Mlp ReadFeedForward(SpecBuilder& builder, const std::string& size_key, const std::string& suffix, int count) {
+  const int size = builder.Count(size_key, kMaxChannels);
+  const Extent channels = {builder.AddAxis("ffn" + suffix, size, /*preferred_step=*/32), 1};
+  Mlp mlp;
+  mlp.gate = builder.Matrix("ffn_gate" + suffix, channels, builder.Residual(), count);
+  mlp.up = builder.Matrix("ffn_up" + suffix, channels, builder.Residual(), count);
+  mlp.down = builder.Matrix("ffn_down" + suffix, builder.Residual(), channels, count);
+  return mlp;
+}
+
+}  // namespace
+
+Rope ReadRope(SpecBuilder& builder, const AttentionStyle& style) {
+  const int head_dim = HeadDim(builder);
+  const int dims = builder.Count("rope.dimension_count", head_dim, head_dim);
+  builder.Require(dims % 2 == 0, "it rotates an odd number of dimensions");
+  const double base = builder.Positive("rope.freq_base", 10000);
+  const int pairs = dims / 2;
+
+  std::vector<float> divisors(pairs, 1);
+  if (builder.HasTensor("rope_freqs.weight")) {
+    if (const Tensor* tensor = builder.Find("rope_freqs.weight", 1, 1, pairs)) {
+      std::vector<uint8_t> scratch(tensor->row_bytes());
+      DequantizeRow(tensor->type, tensor->row(0, scratch.data()), pairs, divisors.data());
+    }
+  }
+  std::vector<double> frequencies(pairs);
+  for (int j = 0; j < pairs; ++j) frequencies[j] = std::pow(base, -2.0 * j / dims) / divisors[j];
+
+  Rope rope;
+  rope.adjacent = style.adjacent_rope;
+  const std::string scaling = builder.Text("rope.scaling.type", "linear");
+  if (scaling != "none" && builder.HasSetting("rope.scaling.factor")) {
+    const double factor = builder.Positive("rope.scaling.factor");
+    if (scaling == "yarn") {
+      rope.scale = ApplyYarn(builder, base, factor, frequencies);
+    } else {
+      builder.Require(scaling == "linear",
+                      absl::StrCat("its RoPE scaling is '", scaling, "', and linear and yarn are supported"));
+      for (double& frequency : frequencies) frequency /= factor;
+    }
+  }
+  rope.frequencies = builder.Constants("rope_frequencies", {frequencies.begin(), frequencies.end()});
+  return rope;
+}
+
+Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const Rope& rope) {
+  const int heads = builder.Count("attention.head_count", kMaxHeads);
+  const int kv_heads = builder.Count("attention.head_count_kv", heads, heads);
+  builder.Require(heads % kv_heads == 0, "its query heads are no multiple of its KV heads");
+
+  Attention attention;
+  attention.group_size = heads / kv_heads;
+  attention.heads = builder.AddAxis("heads", heads, attention.group_size);
+  attention.head_dim = HeadDim(builder);
+  attention.gated = style.gated;
+  attention.rope = rope;
+
+  const int dim = attention.head_dim;
+  const Extent q = {attention.heads, style.gated ? 2 * dim : dim};
+  const Extent kv = {attention.heads, dim, /*repeats=*/1, attention.group_size};
+  attention.q = builder.Matrix("attn_q", q, builder.Residual());
+  attention.k = builder.Matrix("attn_k", kv, builder.Residual());
+  attention.v = builder.Matrix("attn_v", kv, builder.Residual());
+  attention.out = builder.Matrix("attn_output", builder.Residual(), {attention.heads, dim});
+  if (builder.HasTensor("attn_q.bias")) attention.q_bias = builder.Vector("attn_q.bias", q);
+  if (builder.HasTensor("attn_k.bias")) attention.k_bias = builder.Vector("attn_k.bias", kv);
+  if (builder.HasTensor("attn_v.bias")) attention.v_bias = builder.Vector("attn_v.bias", kv);
+  builder.Require(!builder.HasTensor("attn_output.bias"), "its attention output has a bias");
+  if (style.qk_norm) {
+    attention.q_norm = builder.Norm("attn_q_norm", dim);
+    attention.k_norm = builder.Norm("attn_k_norm", dim);
+  }
+  return attention;
+}
+
+Mlp ReadMlp(SpecBuilder& builder) {
+  builder.Require(builder.CountOrZero("expert_count", kMaxExperts) == 0,
+                  "it has experts, which only qwen3moe and qwen35moe models may have");
+  builder.Require(!builder.HasTensor("ffn_down.bias"), "its feed-forward has a bias");
+  return ReadFeedForward(builder, "feed_forward_length", "", 1);
+}
+
+Moe ReadMoe(SpecBuilder& builder, bool shared_expert) {
+  const int count = builder.Count("expert_count", kMaxExperts);
+  Moe moe;
+  moe.used = builder.Count("expert_used_count", std::min(count, kMaxExpertsUsed));
+  moe.router = builder.Matrix("ffn_gate_inp", {kAbsent, count}, builder.Residual());
+  moe.experts = ReadFeedForward(builder, "expert_feed_forward_length", "_exps", count);
+  if (shared_expert) {
+    moe.shared_router = builder.Matrix("ffn_gate_inp_shexp", {kAbsent, 1}, builder.Residual());
+    moe.shared = ReadFeedForward(builder, "expert_shared_feed_forward_length", "_shexp", 1);
+  }
+  return moe;
+}
+
+}  // namespace tandem

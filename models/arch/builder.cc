@@ -1,0 +1,154 @@
+#include "models/arch/builder.h"
+
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/base/status.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kMaxLayers = 1024;
+constexpr int kMaxWidth = 1 << 16;
+constexpr int kMaxVocabulary = 1 << 22;
+constexpr int kMaxContext = 1 << 30;
+
+std::string ShapeText(int64_t count, int64_t rows, int64_t cols) {
+  return absl::StrCat("[", count > 1 ? absl::StrCat(count, ", ") : "", rows, ", ", cols, "]");
+}
+
+}  // namespace
+
+SpecBuilder::SpecBuilder(const Checkpoint& checkpoint, const std::string& architecture)
+    : checkpoint_(checkpoint) {
+  spec_.architecture = architecture;
+  spec_.width = Count("embedding_length", kMaxWidth);
+  spec_.context = Count("context_length", kMaxContext);
+  spec_.eps = static_cast<float>(Positive("attention.layer_norm_rms_epsilon"));
+  const int blocks = Count("block_count", kMaxLayers);
+  layers_ = blocks - CountOrZero("nextn_predict_layers", blocks - 1);
+}
+
+template <typename T>
+T SpecBuilder::ValueOr(absl::StatusOr<T> value, T harmless) {
+  status_.Update(value.status());
+  return value.ok() ? *std::move(value) : harmless;
+}
+
+bool SpecBuilder::HasSetting(const std::string& key) const {
+  return checkpoint_.metadata.Has(spec_.architecture + "." + key);
+}
+
+int SpecBuilder::Count(const std::string& key, int most, std::optional<int> fallback) {
+  const auto value = ValueOr<int64_t>(checkpoint_.metadata.Int(spec_.architecture + "." + key, fallback), 1);
+  const bool allowed = value >= 1 && value <= most;
+  Require(allowed, absl::StrFormat("its setting '%s' is %d, and 1 to %d is supported", key, value, most));
+  return allowed ? static_cast<int>(value) : 1;
+}
+
+int SpecBuilder::CountOrZero(const std::string& key, int most) {
+  if (ValueOr<int64_t>(checkpoint_.metadata.Int(spec_.architecture + "." + key, 0), 0) == 0) return 0;
+  return Count(key, most);
+}
+
+double SpecBuilder::Positive(const std::string& key, std::optional<double> fallback) {
+  const double value = ValueOr(checkpoint_.metadata.Float(spec_.architecture + "." + key, fallback), 1.0);
+  const bool allowed = value > 0 && std::isfinite(value);
+  Require(allowed, absl::StrFormat("its setting '%s' is %g, and must be above 0", key, value));
+  return allowed ? value : 1;
+}
+
+std::string SpecBuilder::Text(const std::string& key, const std::string& fallback) {
+  return ValueOr(checkpoint_.metadata.String(spec_.architecture + "." + key, fallback), fallback);
+}
+
+void SpecBuilder::Require(bool holds, const std::string& fault) {
+  if (holds) return;
+  status_.Update(absl::FailedPreconditionError(
+      absl::StrCat("this ", spec_.architecture, " model cannot be run: ", fault,
+                   ". If the file is damaged, download or convert it again; otherwise use another model")));
+}
+
+void SpecBuilder::EnterLayer(int layer) {
+  prefix_ = layer == kAbsent ? "" : absl::StrCat("blk.", layer, ".");
+}
+
+bool SpecBuilder::HasTensor(const std::string& name) const {
+  return checkpoint_.Find(prefix_ + name) != nullptr;
+}
+
+AxisId SpecBuilder::AddAxis(const std::string& name, int units, int preferred_step) {
+  spec_.axes.push_back({name, units, preferred_step});
+  return static_cast<AxisId>(spec_.axes.size()) - 1;
+}
+
+int64_t SpecBuilder::SizeOf(Extent extent) const {
+  const int64_t units = extent.axis == kAbsent ? 1 : spec_.axes[extent.axis].units / extent.group;
+  return units * extent.width * extent.repeats;
+}
+
+const Tensor* SpecBuilder::Find(const std::string& name, int64_t count, int64_t rows, int64_t cols) {
+  const Tensor* tensor = checkpoint_.Find(prefix_ + name);
+  if (tensor == nullptr) {
+    Require(false, absl::StrCat("its tensor '", prefix_, name, "' is missing"));
+    return nullptr;
+  }
+  if (tensor->count == count && tensor->rows == rows && tensor->cols == cols) return tensor;
+  Require(false, absl::StrCat("its tensor '", tensor->name, "' has the shape ",
+                              ShapeText(tensor->count, tensor->rows, tensor->cols),
+                              " where its settings call for ", ShapeText(count, rows, cols)));
+  return nullptr;
+}
+
+WeightId SpecBuilder::Add(const std::string& name, Extent rows, Extent cols, int count, bool is_matrix) {
+  const Tensor* tensor = Find(name, count, SizeOf(rows), SizeOf(cols));
+  if (tensor == nullptr) return kAbsent;
+  spec_.weights.push_back({*tensor, rows, cols, is_matrix});
+  return static_cast<WeightId>(spec_.weights.size()) - 1;
+}
+
+WeightId SpecBuilder::Matrix(const std::string& name, Extent rows, Extent cols, int count) {
+  return Add(name + ".weight", rows, cols, count, /*is_matrix=*/true);
+}
+
+WeightId SpecBuilder::Table(const std::string& name, Extent rows, int cols) {
+  return Add(name, rows, {kAbsent, cols}, 1, /*is_matrix=*/false);
+}
+
+WeightId SpecBuilder::Vector(const std::string& name, Extent size) {
+  return Add(name, {kAbsent, 1}, size, 1, /*is_matrix=*/false);
+}
+
+WeightId SpecBuilder::Constants(const std::string& name, std::vector<float> values) {
+  const int size = static_cast<int>(values.size());
+  Tensor tensor;
+  tensor.name = name;
+  tensor.cols = size;
+  tensor.row = [values = std::move(values)](int64_t, uint8_t*) {
+    return reinterpret_cast<const uint8_t*>(values.data());
+  };
+  spec_.weights.push_back({std::move(tensor), {kAbsent, 1}, {kAbsent, size}, /*is_matrix=*/false});
+  return static_cast<WeightId>(spec_.weights.size()) - 1;
+}
+
+absl::StatusOr<ModelSpec> SpecBuilder::Finish() {
+  EnterLayer(kAbsent);
+  const Tensor* table = checkpoint_.Find("token_embd.weight");
+  const int64_t vocabulary = table == nullptr ? 1 : table->rows;
+  Require(vocabulary <= kMaxVocabulary,
+          absl::StrFormat("it has %d tokens, and up to %d are supported", vocabulary, kMaxVocabulary));
+  table = Find("token_embd.weight", 1, vocabulary, spec_.width);
+  RETURN_IF_ERROR(status_);
+
+  spec_.embedding = *table;
+  spec_.vocabulary = static_cast<int>(vocabulary);
+  spec_.head_norm = Norm("output_norm", spec_.width);
+  const AxisId tokens = AddAxis("vocabulary", spec_.vocabulary, /*preferred_step=*/16);
+  spec_.head = Matrix(HasTensor("output.weight") ? "output" : "token_embd", {tokens, 1}, Residual());
+  RETURN_IF_ERROR(status_);
+  return std::move(spec_);
+}
+
+}  // namespace tandem

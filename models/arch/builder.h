@@ -1,0 +1,59 @@
+// What the architecture files build a ModelSpec with.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "models/spec.h"
+
+namespace tandem {
+
+// Remembers the first fault and carries on with harmless values, so that an architecture reads as a
+// plain description; Finish reports the fault.
+class SpecBuilder {
+ public:
+  SpecBuilder(const Checkpoint& checkpoint, const std::string& architecture);
+
+  // Settings, named without the architecture's prefix. A count is from 1 to `most`.
+  bool HasSetting(const std::string& key) const;
+  int Count(const std::string& key, int most, std::optional<int> fallback = {});
+  int CountOrZero(const std::string& key, int most);
+  double Positive(const std::string& key, std::optional<double> fallback = {});
+  std::string Text(const std::string& key, const std::string& fallback);
+  void Require(bool holds, const std::string& fault);
+
+  // Tensor names below are relative to this layer; kAbsent is the model's top level.
+  void EnterLayer(int layer);
+  bool HasTensor(const std::string& name) const;
+  Extent Residual() const { return {kAbsent, spec_.width}; }
+  AxisId AddAxis(const std::string& name, int units, int preferred_step = 1);
+  WeightId Matrix(const std::string& name, Extent rows, Extent cols, int count = 1);
+  WeightId Table(const std::string& name, Extent rows, int cols);
+  WeightId Vector(const std::string& name, Extent size);
+  WeightId Norm(const std::string& name, int size) { return Vector(name + ".weight", {kAbsent, size}); }
+  WeightId Constants(const std::string& name, std::vector<float> values);
+  const Tensor* Find(const std::string& name, int64_t count, int64_t rows, int64_t cols);
+
+  // The layers to run, which leaves out those that only draft tokens.
+  int layers() const { return layers_; }
+  bool ok() const { return status_.ok(); }
+  void AddLayer(const Layer& layer) { spec_.layers.push_back(layer); }
+
+  // Adds the embedding and the head.
+  absl::StatusOr<ModelSpec> Finish();
+
+ private:
+  template <typename T>
+  T ValueOr(absl::StatusOr<T> value, T harmless);
+  int64_t SizeOf(Extent extent) const;
+  WeightId Add(const std::string& name, Extent rows, Extent cols, int count, bool is_matrix);
+
+  const Checkpoint& checkpoint_;
+  ModelSpec spec_;
+  std::string prefix_;
+  int layers_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,108 @@
+// A model as data: its layers, their weights, and the axes along which those may be cut. Nothing here
+// knows about dies, backends or fusion.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "models/checkpoint.h"
+
+namespace tandem {
+
+using AxisId = int;    // Into ModelSpec::axes.
+using WeightId = int;  // Into ModelSpec::weights.
+inline constexpr int kAbsent = -1;
+
+// Something that dies can share out: heads, feed-forward channels, tokens of the vocabulary. The planner
+// cuts each axis once, so the weights that lie along it cannot disagree.
+struct Axis {
+  std::string name;
+  int units = 0;
+  int preferred_step = 1;  // Cut at multiples of this if every die still gets a share.
+};
+
+// How one dimension of a tensor lies along an axis: `repeats` runs, each with `width` elements for
+// every `group` units. Without an axis, every die holds all `width` elements.
+struct Extent {
+  AxisId axis = kAbsent;
+  int width = 0;
+  int repeats = 1;
+  int group = 1;
+};
+
+struct Weight {
+  Tensor tensor;
+  Extent rows;
+  Extent cols;
+  bool is_matrix = false;  // Kept in its own type. Anything else is small, and becomes floats.
+};
+
+struct Rope {
+  WeightId frequencies = kAbsent;
+  float scale = 1;
+  bool adjacent = false;
+};
+
+struct Attention {
+  AxisId heads = kAbsent;  // Query heads.
+  int group_size = 1;      // Query heads per KV head.
+  int head_dim = 0;
+  bool gated = false;
+  Rope rope;
+  WeightId q = kAbsent, k = kAbsent, v = kAbsent, out = kAbsent;
+  WeightId q_bias = kAbsent, k_bias = kAbsent, v_bias = kAbsent;
+  WeightId q_norm = kAbsent, k_norm = kAbsent;
+};
+
+struct DeltaNet {
+  AxisId key_heads = kAbsent;
+  int values_per_key = 1;
+  int head_dim = 0;
+  int taps = 0;
+  WeightId qkv = kAbsent, gate = kAbsent, alpha = kAbsent, beta = kAbsent, out = kAbsent;
+  WeightId conv = kAbsent, decay = kAbsent, dt_bias = kAbsent, head_norm = kAbsent;
+};
+
+struct Mlp {
+  WeightId gate = kAbsent, up = kAbsent, down = kAbsent;
+};
+
+struct Moe {
+  int used = 0;
+  WeightId router = kAbsent;
+  Mlp experts;
+  Mlp shared;  // Its weights are absent if the model has no shared expert.
+  WeightId shared_router = kAbsent;
+};
+
+// x += mixer(rms(x)); x += ffn(rms(x)).
+struct Layer {
+  WeightId mixer_norm = kAbsent;
+  std::variant<Attention, DeltaNet> mixer;
+  WeightId ffn_norm = kAbsent;
+  std::variant<Mlp, Moe> ffn;
+};
+
+struct ModelSpec {
+  std::string architecture;
+  int width = 0;  // Of the residual.
+  int vocabulary = 0;
+  int context = 0;  // What the model was trained for.
+  float eps = 0;
+
+  std::vector<Axis> axes;
+  std::vector<Weight> weights;
+
+  Tensor embedding;  // Stays on the host: a token needs one row of it.
+  std::vector<Layer> layers;
+  WeightId head_norm = kAbsent;
+  WeightId head = kAbsent;
+};
+
+// Checks every setting and the shape of every tensor that the model uses.
+absl::StatusOr<ModelSpec> DescribeModel(const Checkpoint& checkpoint);
+
+}  // namespace tandem

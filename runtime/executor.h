@@ -1,0 +1,86 @@
+// Replays one die's Program on its backend. It knows nothing of schemes or architectures.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "comm/transport.h"
+#include "kernels/backend.h"
+#include "runtime/plan/program.h"
+
+namespace tandem {
+
+// Tokens to run, and what to bring back.
+struct Pass {
+  Phase phase = Phase::kDecode;
+  absl::Span<const Token> tokens;
+  absl::Span<const RowInfo> rows;
+  int candidates = 1;       // Per row of a decode pass, or for the last row of a prefill pass. 0: none.
+  bool all_logits = false;  // Also copy those rows' logits to the host.
+};
+
+// All calls are made on the die's thread. Those that run something return once the die has finished.
+class Executor {
+ public:
+  Executor(const ModelSpec& spec, const RunConfig& config, std::unique_ptr<Backend> backend);
+
+  absl::Status Allocate(const Placement& placement, int die, const Capacity& capacity);
+  void Connect(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
+
+  // Start-up, in this order, with all dies finishing one step before any begins the next. Loading a
+  // kernel can wait for a running one, so each is first run while no die is waiting for another.
+  absl::Status WarmUpAlone();
+  absl::Status Capture();
+
+  absl::Status Run(const Pass& pass);
+
+  // Copies the logits of up to Capacity::kHeadRows rows of the last prefill pass to the host.
+  absl::Status FetchLogits(int first_row, int rows);
+
+  // Drops the graphs and the link. Every die does so before any frees its memory.
+  void Disconnect();
+
+  // Results of the last call, for this die's share of the vocabulary.
+  absl::Span<const Candidate> Candidates(int row) const;
+  absl::Span<const float> Logits(int row) const;
+
+  const Program& program() const { return program_; }
+  Backend& backend() const { return *backend_; }
+  Transport* transport() const { return transport_.get(); }
+
+ private:
+  // A stretch of a decode step: a graph if it has one, else ops to queue one by one.
+  struct Piece {
+    bool copies_input = false;
+    std::vector<Op> ops;
+    std::unique_ptr<Graph> graph;
+  };
+
+  Step MakeStep(Phase phase, int rows) const;
+  std::vector<Op> HeadOps(int first_row) const;
+  std::vector<Piece> CutDecode(int rows) const;
+  void FillInput(const Pass& pass);
+  absl::Status CopyInput(int rows);
+  absl::Status Enqueue(absl::Span<const Op> ops, const Step& step);
+  absl::Status Enqueue(const Piece& piece, const Step& step);
+  absl::Status EnqueuePrefill(const Pass& pass);
+  absl::Status CopyLogits(int rows);
+  absl::Status Finish(int rows);
+
+  const ModelSpec& spec_;
+  const RunConfig& config_;
+
+  // In the order of their dependence, as they are destroyed in reverse.
+  std::unique_ptr<Backend> backend_;
+  Regions<Memory> memory_;
+  Program program_;
+  std::unique_ptr<Transport> transport_;
+  std::vector<std::vector<Piece>> decode_;  // [rows - 1].
+
+  uint32_t next_tag_ = 1;
+  std::vector<uint8_t> embedding_scratch_;
+};
+
+}  // namespace tandem

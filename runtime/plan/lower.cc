@@ -1,0 +1,257 @@
+#include "runtime/plan/lower.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+#include <utility>
+
+#include "kernels/base/arena.h"
+
+namespace tandem {
+namespace {
+
+// Every block ends in a projection onto the residual, of which each die computes a partial sum. Die 0
+// adds its part to the residual and the others overwrite theirs, so that a plain in-place all-reduce
+// leaves the new residual on every die.
+class Lowering {
+ public:
+  Lowering(const ModelSpec& spec, const Placement& placement, int die, const Capacity& capacity,
+           const Footprint& footprint, const Regions<std::byte*>& addresses)
+      : spec_(spec),
+        placement_(placement),
+        die_(die),
+        capacity_(capacity),
+        footprint_(footprint),
+        rows_(std::max(capacity.prefill_rows, capacity.sequences)),
+        weights_(addresses.weights),
+        caches_(addresses.caches),
+        work_(addresses.work),
+        host_(addresses.host) {}
+
+  Program Build() {
+    program_.input = TakeInput(work_);
+    program_.host_input = TakeInput(host_);
+    for (const Layer& layer : spec_.layers) {
+      std::visit([&](const auto& mixer) { AddBlock(mixer, layer.mixer_norm); }, layer.mixer);
+      std::visit([&](const auto& ffn) { AddBlock(ffn, layer.ffn_norm); }, layer.ffn);
+    }
+    AddHead();
+    work_.Rewind(work_.peak());
+    program_.scratch = work_.Take<std::byte>(scratch_bytes_);
+    program_.bytes = {weights_.peak(), caches_.peak(), work_.peak(), host_.peak()};
+    return std::move(program_);
+  }
+
+ private:
+  StepInput TakeInput(Arena& arena) const {
+    return {arena.Take<StepHeader>(1), arena.Take<float>(rows_ * spec_.width), arena.Take<RowInfo>(rows_)};
+  }
+
+  float* residual() const { return program_.input.residual; }
+  float* Activations(size_t width) { return work_.Take<float>(rows_ * width); }
+  Shard ShardOf(WeightId id) const {
+    return id == kAbsent ? Shard{} : placement_.ShardOf(spec_.weights[id], die_);
+  }
+
+  // Gives this die's piece of a weight its address, once. A token reads `used` of its matrices.
+  Matrix Place(WeightId id, int used = 1) {
+    if (id == kAbsent) return {};
+    if (const auto known = placed_.find(id); known != placed_.end()) return known->second;
+    const Weight& weight = spec_.weights[id];
+    const Shard shard = ShardOf(id);
+    Matrix matrix = {nullptr, weight.is_matrix ? weight.tensor.type : DType::kF32, shard.rows, shard.cols,
+                     static_cast<int>(weight.tensor.count)};
+    if (!shard.empty()) {
+      const size_t dense_bytes = RowBytes(matrix.type, matrix.cols) * matrix.rows;
+      matrix.data = weights_.Take<std::byte>(weight.is_matrix ? footprint_.MatrixBytes(matrix) : dense_bytes);
+      program_.loads.push_back({id, shard, matrix});
+      program_.bytes_per_token += dense_bytes * used;
+    }
+    return placed_[id] = matrix;
+  }
+
+  const float* Floats(WeightId id) { return reinterpret_cast<const float*>(Place(id).data); }
+
+  Input Normed(WeightId norm) { return {Input::kRmsNorm, residual(), nullptr, Floats(norm), spec_.eps}; }
+
+  void Reserve(const Op& op, int prefill_rows) {
+    scratch_bytes_ = std::max({scratch_bytes_, footprint_.ScratchBytes(op, Phase::kPrefill, prefill_rows),
+                               footprint_.ScratchBytes(op, Phase::kDecode, capacity_.sequences)});
+  }
+
+  void Emit(const Op& op) {
+    Reserve(op, capacity_.prefill_rows);
+    program_.layers.push_back(op);
+  }
+
+  struct Projection {
+    WeightId matrix;
+    const float** out;  // Receives the address of the result.
+    WeightId bias = kAbsent;
+  };
+
+  void Project(const Input& input, std::initializer_list<Projection> projections) {
+    ProjectOp op;
+    op.input = input;
+    for (const Projection& projection : projections) {
+      if (ShardOf(projection.matrix).empty()) continue;
+      const Matrix matrix = Place(projection.matrix);
+      float* out = Activations(matrix.rows);
+      op.targets[op.target_count++] = {matrix, Floats(projection.bias), out};
+      *projection.out = out;
+    }
+    Emit(op);
+  }
+
+  void ProjectOntoResidual(const Input& input, WeightId matrix) {
+    ProjectOp op;
+    op.input = input;
+    op.targets[op.target_count++] = {Place(matrix), nullptr, residual()};
+    op.accumulate = die_ == 0;
+    Emit(op);
+  }
+
+  bool HasShare(const Attention& attention) const { return !ShardOf(attention.out).empty(); }
+  bool HasShare(const DeltaNet& delta) const { return !ShardOf(delta.out).empty(); }
+  bool HasShare(const Mlp& mlp) const { return !ShardOf(mlp.down).empty(); }
+  bool HasShare(const Moe& moe) const { return HasShare(moe.experts) || HasShare(moe.shared); }
+
+  template <typename Block>
+  void AddBlock(const Block& block, WeightId norm) {
+    const size_t kept = work_.used();
+    if (HasShare(block)) {
+      Add(block, Normed(norm));
+    } else if (die_ != 0) {
+      Emit(ClearOp{residual(), spec_.width});
+    }
+    if (placement_.dies() > 1)
+      program_.layers.emplace_back(AllReduceOp{residual(), spec_.width, program_.barriers++});
+    work_.Rewind(kept);
+  }
+
+  void Add(const Attention& attention, const Input& input) {
+    const Range heads = placement_.Share(attention.heads, die_);
+    AttentionOp op;
+    op.heads = heads.size();
+    op.head_dim = attention.head_dim;
+    op.kv_heads = ShardOf(attention.k).rows / op.head_dim;
+    op.group_size = attention.group_size;
+    op.group_offset = heads.begin % attention.group_size;
+    op.gated = attention.gated;
+    Project(input, {{attention.q, &op.q, attention.q_bias},
+                    {attention.k, &op.k, attention.k_bias},
+                    {attention.v, &op.v, attention.v_bias}});
+    op.q_norm = Floats(attention.q_norm);
+    op.k_norm = Floats(attention.k_norm);
+    op.eps = spec_.eps;
+    op.rope_frequencies = Floats(attention.rope.frequencies);
+    op.rope_pairs = ShardOf(attention.rope.frequencies).cols;
+    op.rope_scale = attention.rope.scale;
+    op.rope_adjacent = attention.rope.adjacent;
+    op.cache_type = capacity_.cache_type;
+    op.context = capacity_.context;
+    const size_t cache_bytes =
+        RowBytes(op.cache_type, op.head_dim) * op.context * op.kv_heads * capacity_.sequences;
+    op.k_cache = caches_.Take<std::byte>(cache_bytes);
+    op.v_cache = caches_.Take<std::byte>(cache_bytes);
+    op.out = Activations(static_cast<size_t>(op.heads) * op.head_dim);
+    Emit(op);
+    ProjectOntoResidual({Input::kPlain, op.out}, attention.out);
+  }
+
+  void Add(const DeltaNet& delta, const Input& input) {
+    DeltaOp op;
+    op.key_heads = placement_.Share(delta.key_heads, die_).size();
+    op.value_heads = op.key_heads * delta.values_per_key;
+    op.head_dim = delta.head_dim;
+    op.taps = delta.taps;
+    op.eps = spec_.eps;
+    const float* gate = nullptr;
+    Project(input,
+            {{delta.qkv, &op.qkv}, {delta.gate, &gate}, {delta.alpha, &op.alpha}, {delta.beta, &op.beta}});
+    op.conv = Floats(delta.conv);
+    op.decay = Floats(delta.decay);
+    op.dt_bias = Floats(delta.dt_bias);
+    const size_t sequences = capacity_.sequences;
+    const size_t values = static_cast<size_t>(op.value_heads) * op.head_dim;
+    op.history = caches_.Take<float>(sequences * op.taps * op.channels());
+    op.state = caches_.Take<float>(sequences * values * op.head_dim);
+    op.out = Activations(values);
+    Emit(op);
+    ProjectOntoResidual(
+        {Input::kGatedHeadNorm, op.out, gate, Floats(delta.head_norm), spec_.eps, op.head_dim}, delta.out);
+  }
+
+  void Add(const Mlp& mlp, const Input& input) {
+    Input hidden = {Input::kSwiGlu};
+    Project(input, {{mlp.gate, &hidden.gate}, {mlp.up, &hidden.x}});
+    ProjectOntoResidual(hidden, mlp.down);
+  }
+
+  void Add(const Moe& moe, const Input& input) {
+    ExpertsUpOp up;
+    ExpertsDownOp down;
+    const WeightId shared_router = HasShare(moe.shared) ? moe.shared_router : kAbsent;
+    Project(input, {{moe.router, &up.router_logits}, {shared_router, &down.shared_logit}});
+
+    up.input = input;
+    up.used = down.used = moe.used;
+    up.gate = Place(moe.experts.gate, moe.used);
+    up.up = Place(moe.experts.up, moe.used);
+    up.shared_gate = Place(moe.shared.gate);
+    up.shared_up = Place(moe.shared.up);
+    down.choices = up.choices = work_.Take<ExpertChoice>(rows_ * moe.used);
+    down.gate = up.gate_out = Activations(static_cast<size_t>(moe.used) * up.gate.rows);
+    down.up = up.up_out = Activations(static_cast<size_t>(moe.used) * up.gate.rows);
+    down.shared_gate = up.shared_gate_out = Activations(up.shared_gate.rows);
+    down.shared_up = up.shared_up_out = Activations(up.shared_gate.rows);
+    Emit(up);
+
+    down.down = Place(moe.experts.down, moe.used);
+    down.shared_down = Place(moe.shared.down);
+    down.out = residual();
+    down.accumulate = die_ == 0;
+    Emit(down);
+  }
+
+  void AddHead() {
+    const Shard shard = ShardOf(spec_.head);
+    if (shard.empty()) return;
+    const size_t logit_count = static_cast<size_t>(Capacity::kHeadRows) * shard.rows;
+    float* logits = work_.Take<float>(logit_count);
+    program_.host_logits = host_.Take<float>(logit_count);
+    program_.head.input = Normed(spec_.head_norm);
+    program_.head.targets[program_.head.target_count++] = {Place(spec_.head), nullptr, logits};
+    Reserve(program_.head, Capacity::kHeadRows);
+
+    CandidatesOp& op = program_.candidates;
+    op.logits = logits;
+    op.width = shard.rows;
+    op.first_token = shard.row_runs[0].begin;
+    op.wanted = &program_.input.header->wanted;
+    op.candidates = host_.Take<Candidate>(static_cast<size_t>(capacity_.sequences) * shard.rows);
+    op.counts = host_.Take<int32_t>(capacity_.sequences);
+    Reserve(op, 1);
+  }
+
+  const ModelSpec& spec_;
+  const Placement& placement_;
+  const int die_;
+  const Capacity& capacity_;
+  const Footprint& footprint_;
+  const size_t rows_;
+
+  Arena weights_, caches_, work_, host_;
+  std::map<WeightId, Matrix> placed_;
+  size_t scratch_bytes_ = 0;
+  Program program_;
+};
+
+}  // namespace
+
+Program Lower(const ModelSpec& spec, const Placement& placement, int die, const Capacity& capacity,
+              const Footprint& footprint, const Regions<std::byte*>& addresses) {
+  return Lowering(spec, placement, die, capacity, footprint, addresses).Build();
+}
+
+}  // namespace tandem

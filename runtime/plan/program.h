@@ -1,0 +1,73 @@
+// What one die runs: a flat list of ops, and the memory that they refer to.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/ops.h"
+#include "models/spec.h"
+#include "runtime/config.h"
+#include "runtime/plan/placement.h"
+
+namespace tandem {
+
+// What the buffers are sized for.
+struct Capacity {
+  int context = 0;       // Tokens per sequence.
+  int sequences = 1;     // Also the most rows in a decode step.
+  int prefill_rows = 0;  // The most rows in a prefill step.
+  DType cache_type = DType::kF16;
+
+  // The logits of a whole chunk would be too large, so the head takes this many rows at a time.
+  static constexpr int kHeadRows = RunConfig::kMaxSequences;
+};
+
+// A die's memory comes in four blocks. T is their size, or their address.
+template <typename T>
+struct Regions {
+  T weights{};
+  T caches{};
+  T work{};
+  T host{};  // Pinned on the host: a step's input on its way in, and its results.
+};
+
+// The residual follows this directly, so one copy brings a die all that a decode step needs.
+struct alignas(256) StepHeader {
+  uint32_t first_tag;
+  int32_t wanted;
+  RowInfo rows[RunConfig::kMaxSequences];
+};
+
+// The same buffers exist on the host, where the executor fills them, and on the die.
+struct StepInput {
+  StepHeader* header = nullptr;
+  float* residual = nullptr;
+  RowInfo* prefill_rows = nullptr;
+};
+
+// A weight's piece, and where it goes: in the backend's layout if it is a matrix, else as floats.
+struct WeightLoad {
+  WeightId weight = kAbsent;
+  Shard shard;
+  Matrix destination;
+};
+
+struct Program {
+  std::vector<Op> layers;  // From the embedding in the residual to the last layer's output there.
+  int barriers = 0;
+
+  ProjectOp head;  // Residual to this die's logits. No targets if it has no share of the vocabulary.
+  CandidatesOp candidates;
+  float* host_logits = nullptr;
+
+  StepInput input;
+  StepInput host_input;
+  std::byte* scratch = nullptr;
+
+  std::vector<WeightLoad> loads;
+  Regions<size_t> bytes;
+  size_t bytes_per_token = 0;  // Weights that one decoded token reads.
+};
+
+}  // namespace tandem
