@@ -14,12 +14,15 @@ void Fail(std::string message, int line) { throw Error{std::move(message), line}
 Budget::Budget() { current_budget = this; }
 Budget::~Budget() { current_budget = nullptr; }
 
+void Budget::Owe(size_t steps) noexcept {
+  if (current_budget != nullptr) current_budget->steps_left_ -= static_cast<int64_t>(steps);
+}
+
 void Budget::Spend(size_t steps) {
-  if (current_budget == nullptr) return;
-  if (steps > static_cast<size_t>(current_budget->steps_left_)) {
+  Owe(steps);
+  if (current_budget != nullptr && current_budget->steps_left_ < 0) {
     Fail("rendering is over the limit of " + std::to_string(kMaxSteps) + " steps");
   }
-  current_budget->steps_left_ -= static_cast<int64_t>(steps);
 }
 
 void Budget::Allocate(size_t bytes) {

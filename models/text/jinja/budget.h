@@ -35,7 +35,8 @@ class Budget {
 
   // A step is about the work of evaluating one node of the syntax tree.
   static void Spend(size_t steps = 1);
-  static void SpendOnCharacters(size_t count) { Spend(1 + count / 32); }
+  // For code that must not throw. If this goes over the limit, the next Spend fails.
+  static void Owe(size_t steps) noexcept;
 
   static void Allocate(size_t bytes);
   static void Release(size_t bytes);
@@ -54,7 +55,6 @@ struct Metered {
   template <typename U>
   Metered(const Metered<U>& /*other*/) {}  // NOLINT(google-explicit-constructor): allocators convert.
 
-  // NOLINTBEGIN(readability-identifier-naming): the standard library names these.
   T* allocate(size_t count) {
     Budget::Allocate(count * sizeof(T));
     return std::allocator<T>().allocate(count);
@@ -63,7 +63,6 @@ struct Metered {
     Budget::Release(count * sizeof(T));
     std::allocator<T>().deallocate(pointer, count);
   }
-  // NOLINTEND(readability-identifier-naming)
 
   friend bool operator==(Metered /*a*/, Metered /*b*/) { return true; }
   friend bool operator!=(Metered /*a*/, Metered /*b*/) { return false; }

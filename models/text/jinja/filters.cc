@@ -52,6 +52,7 @@ Value Indent(const Value& input, const Arguments& arguments) {
 // Unlike the method, the filter starts no word after an apostrophe or a digit.
 Value Title(const Value& input, const Arguments& /*arguments*/) {
   Text text = Lower(Str(input).text());
+  Budget::Spend(text.size() / 4);
   for (size_t i = 0; i < text.size(); ++i) {
     if (i == 0 || IsSpace(text[i - 1]) || TextView(U"-({[<").find(text[i - 1]) != TextView::npos) {
       text[i] = ToUpper(text[i]);
@@ -63,6 +64,7 @@ Value Title(const Value& input, const Arguments& /*arguments*/) {
 Value Escape(const Value& input, const Arguments& /*arguments*/) {
   constexpr const char32_t* kEntities[] = {U"&amp;", U"&lt;", U"&gt;", U"&#39;", U"&#34;"};
   const Value text = Str(input);
+  Budget::Spend(text.Length() / 4);
   Text escaped;
   for (const char32_t& character : text.text()) {
     const size_t index = TextView(U"&<>'\"").find(character);

@@ -28,6 +28,7 @@ Value Split(const Value& self, const Arguments& arguments) {
   TextView rest = self.text();
   List parts;
   if (!separator.is_given()) {
+    Budget::Spend(rest.size() / 8);
     while (!(rest = Strip(rest, Side::kLeft)).empty()) {
       const size_t size = parts.size() == limit
                               ? rest.size()
@@ -38,7 +39,7 @@ Value Split(const Value& self, const Arguments& arguments) {
     return Value(std::move(parts));
   }
   if (separator.text().empty()) Fail("split's separator is empty");
-  for (size_t at = 0; parts.size() < limit && (at = rest.find(separator.text())) != kNowhere;) {
+  for (size_t at = 0; parts.size() < limit && (at = Search(rest, separator.text())) != kNowhere;) {
     parts.emplace_back(rest.substr(0, at));
     rest.remove_prefix(at + separator.Length());
   }
@@ -62,6 +63,7 @@ Value SplitLines(const Value& self, const Arguments& arguments) {
     const char32_t c = CodeOf(character);
     return (c >= '\n' && c <= '\r') || (c >= 0x1C && c <= 0x1E) || c == 0x85 || c == 0x2028 || c == 0x2029;
   };
+  Budget::Spend(self.Length() / 8);
   List lines;
   for (TextView rest = self.text(); !rest.empty();) {
     const size_t size = std::find_if(rest.begin(), rest.end(), ends_line) - rest.begin();
@@ -102,12 +104,12 @@ Value Replace(const Value& self, const Arguments& arguments) {
   const size_t size = old_text.text().size();
   Text replaced;
   size_t copied = 0;
-  size_t at = text.find(old_text.text());
+  size_t at = Search(text, old_text.text());
   for (size_t left = LimitOf(count); left > 0 && at != kNowhere; --left) {
     Budget::Spend();
     replaced.append(text, copied, at - copied).append(new_text.text());
     copied = at + size;
-    at = text.find(old_text.text(), size == 0 ? at + 1 : copied);
+    at = Search(text, old_text.text(), size == 0 ? at + 1 : copied);
   }
   return Value(std::move(replaced.append(text, copied)));
 }
@@ -138,10 +140,10 @@ Value Find(const Value& self, const Arguments& arguments) {
   const auto [wanted, start, end] = arguments.Bind(U"sub", U"start", U"end");
   const size_t skipped = start.is_given() ? Slice(self, {}, start, {}).Length() : 0;
   const Value window = start.is_given() || end.is_given() ? Slice(self, start, end, {}) : self;
-  Budget::SpendOnCharacters(window.Length());
-  const size_t at =
-      kSide == Side::kLeft ? window.text().find(wanted.text()) : window.text().rfind(wanted.text());
-  return at == kNowhere ? Value::Int(-1) : Value::Size(skipped + at);
+  const size_t at = kSide == Side::kLeft ? Search(window.text(), wanted.text())
+                                         : Search(Reversed(window).text(), Reversed(wanted).text());
+  if (at == kNowhere) return Value::Int(-1);
+  return Value::Size(skipped + (kSide == Side::kLeft ? at : window.Length() - wanted.Length() - at));
 }
 
 Value Index(const Value& self, const Arguments& arguments) {

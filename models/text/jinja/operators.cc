@@ -79,11 +79,12 @@ Sequence Sliced(const Sequence& sequence, const Value& start, const Value& stop,
   for (int64_t i = resolve(start, step > 0 ? low : high); step > 0 ? i < end : i > end; i += step) {
     sliced.push_back(sequence[i]);
   }
+  Budget::Spend(sliced.size() / 16);
   return sliced;
 }
 
 bool Contains(const Value& container, const Value& wanted) {
-  if (container.is(Kind::kText)) return container.text().find(wanted.text()) != Text::npos;
+  if (container.is(Kind::kText)) return Search(container.text(), wanted.text()) != Text::npos;
   if (container.is(Kind::kDict)) return container.Find(wanted) != nullptr;
   const Value elements = container.Elements();
   return std::find(elements.items().begin(), elements.items().end(), wanted) != elements.items().end();

@@ -54,7 +54,7 @@ constexpr TextView kRelations[][3] = {
 }  // namespace
 
 bool ApplyTest(TextView name, const Value& input, const Arguments& arguments) {
-  Budget::Spend();
+  Budget::Spend(4);
   for (const Property& property : kProperties) {
     if (name != property.name) continue;
     arguments.Bind();

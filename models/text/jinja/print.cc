@@ -180,6 +180,7 @@ class JsonWriter {
 
 // One conversion of PercentFormat, such as "-8" and 's' or ".2" and 'f'.
 Text Convert(const std::string& options, char32_t conversion, const Value& value) {
+  Budget::Spend(50);
   const size_t width_at = std::min(options.find_first_not_of("-+ 0"), options.size());
   const size_t point_at = std::min(options.find('.'), options.size());
   const size_t options_end = options.find_first_not_of("0123456789.", width_at);

@@ -29,11 +29,12 @@ Text MapCharacters(TextView text, char32_t (*map)(char32_t)) {
 
 }  // namespace
 
-// Every search and comparison comes down to these two, which is how they are all metered.
+// Every search and comparison comes down to these two, which is how they are all metered. The standard
+// library calls them from noexcept functions.
 int IgnoreMark::compare(const char32_t* a, const char32_t* b, size_t count) {
   size_t i = 0;
   while (i < count && eq(a[i], b[i])) ++i;
-  if (i >= 32) Budget::SpendOnCharacters(i);
+  if (i >= 32) Budget::Owe(i / 32);
   if (i == count) return 0;
   return lt(a[i], b[i]) ? -1 : 1;
 }
@@ -41,7 +42,7 @@ int IgnoreMark::compare(const char32_t* a, const char32_t* b, size_t count) {
 const char32_t* IgnoreMark::find(const char32_t* text, size_t count, char32_t wanted) {
   size_t i = 0;
   while (i < count && !eq(text[i], wanted)) ++i;
-  Budget::SpendOnCharacters(i);
+  Budget::Owe(i / 32);
   return i == count ? nullptr : text + i;
 }
 
@@ -72,6 +73,15 @@ std::string ToUtf8(TextView text) {
   std::string bytes;
   for (const char32_t character : text) AppendAsUtf8(character, bytes);
   return bytes;
+}
+
+size_t Search(TextView text, TextView wanted, size_t from) {
+  if (wanted.empty()) return from <= text.size() ? from : TextView::npos;
+  for (size_t at = text.find(wanted[0], from); at != TextView::npos; at = text.find(wanted[0], at + 1)) {
+    Budget::Spend();
+    if (text.substr(at, wanted.size()) == wanted) return at;
+  }
+  return TextView::npos;
 }
 
 bool IsSpace(char32_t character) {
@@ -107,10 +117,12 @@ Text Lower(TextView text) { return MapCharacters(text, ToLower); }
 
 TextView Strip(TextView text, Side side, const Text* characters) {
   const size_t size = text.size();
-  const auto strips = [&](char32_t c) { return characters ? characters->find(c) != Text::npos : IsSpace(c); };
+  const auto strips = [&](char32_t c) {
+    return characters ? Search(*characters, {&c, 1}) != Text::npos : IsSpace(c);
+  };
   while (side != Side::kRight && !text.empty() && strips(text.front())) text.remove_prefix(1);
   while (side != Side::kLeft && !text.empty() && strips(text.back())) text.remove_suffix(1);
-  Budget::SpendOnCharacters(size - text.size());
+  Budget::Spend((size - text.size()) / 8);
   return text;
 }
 

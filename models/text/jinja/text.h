@@ -15,14 +15,12 @@ inline constexpr char32_t kMark = 1U << 31;
 
 constexpr char32_t CodeOf(char32_t character) { return character & ~kMark; }
 
-// NOLINTBEGIN(readability-identifier-naming): the standard library names these.
 struct IgnoreMark : std::char_traits<char32_t> {
   static constexpr bool eq(char32_t a, char32_t b) { return CodeOf(a) == CodeOf(b); }
   static constexpr bool lt(char32_t a, char32_t b) { return CodeOf(a) < CodeOf(b); }
   static int compare(const char32_t* a, const char32_t* b, size_t count);
   static const char32_t* find(const char32_t* text, size_t count, char32_t wanted);
 };
-// NOLINTEND(readability-identifier-naming)
 
 using Text = std::basic_string<char32_t, IgnoreMark, Metered<char32_t>>;
 using TextView = std::basic_string_view<char32_t, IgnoreMark>;
@@ -31,6 +29,9 @@ using TextView = std::basic_string_view<char32_t, IgnoreMark>;
 Text FromUtf8(std::string_view bytes, bool marked = false);
 std::string ToUtf8(TextView text);
 void AppendAsUtf8(char32_t character, std::string& bytes);
+
+// text.find(wanted, from), which can take quadratic time, but within the budget.
+size_t Search(TextView text, TextView wanted, size_t from = 0);
 
 bool IsSpace(char32_t character);
 bool IsAlphanumeric(char32_t character);
