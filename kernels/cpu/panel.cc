@@ -6,7 +6,7 @@ namespace tandem::cpu {
 namespace {
 
 // `width` bits, from bit `at`, of each of 8 bytes.
-uint64_t Fields(const uint8_t* bytes, int at, int width) {
+uint64_t Fields(const uint8_t* bytes, size_t at, int width) {
   uint64_t word = 0;
   std::memcpy(&word, bytes, sizeof(word));
   return word >> at & 0x0101010101010101U * ((1U << width) - 1);
@@ -14,10 +14,14 @@ uint64_t Fields(const uint8_t* bytes, int at, int width) {
 
 // The codes of the run of a file's block that starts at column `i`, one to a byte.
 template <DType kType>
-uint64_t ReadRun(const uint8_t* block, int i) {
-  const auto two_bits = [&](int at) { return Fields(&block[at + i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2); };
-  const auto four_bits = [&](int at) { return Fields(&block[at + i / 64 * 32 + i % 32], i / 32 % 2 * 4, 4); };
-  const auto high_bit = [&](int at) { return Fields(&block[at + i % 32], i / 32, 1); };
+inline uint64_t ReadRun(const uint8_t* block, size_t i) {
+  const auto two_bits = [&](size_t at) {
+    return Fields(&block[at + i / 128 * 32 + i % 32], i / 32 % 4 * 2, 2);
+  };
+  const auto four_bits = [&](size_t at) {
+    return Fields(&block[at + i / 64 * 32 + i % 32], i / 32 % 2 * 4, 4);
+  };
+  const auto high_bit = [&](size_t at) { return Fields(&block[at + i % 32], i / 32, 1); };
   if constexpr (kType == DType::kQ4_0) return Fields(&block[2 + i % 16], i / 16 * 4, 4);
   if constexpr (kType == DType::kQ8_0) return Fields(&block[2 + i], 0, 8);
   if constexpr (kType == DType::kQ3_K) return two_bits(32) | high_bit(0) << 2;
@@ -28,8 +32,8 @@ uint64_t ReadRun(const uint8_t* block, int i) {
 
 // Scale `which` (0 or 1) of a slice of a file's block.
 template <DType kType>
-int ReadScale(const uint8_t* block, int slice, int which) {
-  const int half = 2 * slice + which;
+inline int ReadScale(const uint8_t* block, size_t slice, size_t which) {
+  const size_t half = 2 * slice + which;
   if constexpr (kType == DType::kQ3_K) {
     const int low = block[96 + half % 8] >> (half / 8 * 4) & 15;
     const int high = block[104 + half % 4] >> (half / 4 * 2) & 3;
@@ -57,7 +61,7 @@ void PackQuantizedRow(const uint8_t* from, int cols, size_t row, uint8_t* to) {
        col += kFile.block_weights, from += kFile.block_bytes, to += kFormat.bytes()) {
     std::memcpy(to + 2 * row, from + kFileD, 2);
     if (kFormat.scaling == Scaling::kScaleAndMin) std::memcpy(to + kPairsBytes + 2 * row, from + 2, 2);
-    for (int slice = 0; slice < kFormat.slices(); ++slice) {
+    for (size_t slice = 0; slice < kFormat.slices(); ++slice) {
       if constexpr (kFormat.scaling != Scaling::kNone) {
         uint8_t* scales = to + kFormat.scales_at() + slice * kPairsBytes + 2 * row;
         scales[0] = ReadScale<kType>(from, slice, 0);
@@ -65,7 +69,7 @@ void PackQuantizedRow(const uint8_t* from, int cols, size_t row, uint8_t* to) {
       }
       uint8_t* planes = to + kFormat.codes_at() + slice * kFormat.slice_bytes() + kSliceRuns * row;
 #pragma GCC unroll 4
-      for (int run = 0; run < kSliceRuns; ++run) {
+      for (size_t run = 0; run < kSliceRuns; ++run) {
         const uint64_t string =
             Concatenate<kFormat.bits>(ReadRun<kType>(from, slice * kSliceCols + run * kRunCols));
 #pragma GCC unroll 8
