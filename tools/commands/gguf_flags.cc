@@ -1,7 +1,6 @@
 #include "tools/commands/gguf_flags.h"
 
-#include <algorithm>
-#include <thread>
+#include "kernels/cpu/cpu_backend.h"
 
 namespace tandem {
 
@@ -15,7 +14,7 @@ void GgufFlags::Declare(Flags& flags, bool type_required) {
     return absl::OkStatus();
   };
   const std::string usual = type_required ? "" : " (default: " + std::string(InfoOf(type).name) + ")";
-  threads = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+  threads = UsableProcessors();
 
   flags.Argument("OUT", "The GGUF file to write", &path);
   flags.Custom("--type", "TYPE", "The matrices' type: " + names + usual, set_type).required = type_required;

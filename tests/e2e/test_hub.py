@@ -1,0 +1,255 @@
+"""`hf:` downloads, against a mock hub."""
+
+import concurrent.futures
+import fcntl
+import json
+import os
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from harness.mock_hub import COMMIT, REPOSITORY, MockHub, describe
+
+FILE = "model-Q8_0.gguf"
+
+
+@pytest.fixture
+def hub(tiny_model):
+    hub = MockHub()
+    hub.files = {"README.md": b"Hello", FILE: tiny_model("qwen3", layers=1).read_bytes()}
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "home" / "hub" / "models--owner--model"
+
+
+@pytest.fixture
+def fetch(tandem, hub, tmp_path):
+    """Opens the model, and returns standard error. Keywords are environment variables."""
+    ours = ("HF_", "HUGGING", "TRANSFORMERS_")
+    env = {name: None for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
+    env |= {"HF_HOME": tmp_path / "home", "HF_ENDPOINT": hub.url + "/"}
+
+    def run(quant=":Q8_0", status=0, repository=REPOSITORY, **more):
+        result = tandem("tokenize", f"hf:{repository}{quant}", "-p", "Hi", status=status, env=env | more)
+        assert status or json.loads(result.stdout)
+        return result.stderr
+
+    return run
+
+
+def cached(cache):
+    snapshot = cache / "snapshots" / COMMIT
+    return {str(p.relative_to(snapshot)): p.read_bytes() for p in snapshot.rglob("*") if p.is_file()}
+
+
+def part_of(cache, hub):
+    (cache / "blobs").mkdir(parents=True, exist_ok=True)
+    return cache / "blobs" / (describe(FILE, hub.files[FILE])["lfs"]["oid"] + ".incomplete")
+
+
+def folder_files(architecture="LlamaForCausalLM"):
+    """The least that passes for a sharded safetensors model with a tokenizer."""
+    sizes = ["hidden_size", "intermediate_size", "max_position_embeddings"]
+    config = {"architectures": [architecture], "num_hidden_layers": 1, "num_attention_heads": 1}
+    shards = {
+        "a.safetensors": {"model.embed_tokens.weight": np.ones((2, 2), "f4")},
+        "b.safetensors": {"model.layers.0.input_layernorm.weight": np.ones(2, "f4")},
+    }
+    steps = [{"type": "Digits", "individual_digits": True}, {"type": "ByteLevel"}]
+    documents = {
+        "config.json": config | dict.fromkeys(sizes, 2),
+        "tokenizer.json": {
+            "model": {"type": "BPE", "vocab": {"H": 0, "i": 1}, "merges": []},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        },
+        "model.safetensors.index.json": {"weight_map": {min(t): name for name, t in shards.items()}},
+    }
+    files = {name: json.dumps(document).encode() for name, document in documents.items()}
+    return files | {name: safetensors.numpy.save(tensors) for name, tensors in shards.items()}
+
+
+def test_downloads_once_into_the_standard_cache(fetch, hub, cache):
+    fetch()
+    path = huggingface_hub.try_to_load_from_cache(REPOSITORY, FILE, cache_dir=cache.parent)
+    assert os.readlink(path) == "../../blobs/" + part_of(cache, hub).stem
+    assert cached(cache) == {FILE: hub.files[FILE]}
+    assert huggingface_hub.scan_cache_dir(cache.parent).warnings == []
+
+    hub.requests.clear()
+    fetch()
+    fetch("")
+    fetch(HF_HUB_OFFLINE=1)
+    assert hub.requests == []
+
+
+def test_hub_cache_overrides_home(fetch, tmp_path):
+    fetch(HF_HUB_CACHE=tmp_path / "mes modèles")
+    assert [path.name for path in tmp_path.iterdir()] == ["mes modèles"]
+
+
+def test_offline_asks_nobody(fetch, hub):
+    assert "HF_HUB_OFFLINE" in fetch(status=1, HF_HUB_OFFLINE="TRUE")
+    assert hub.requests == []
+
+
+def test_another_clients_download_serves_with_and_without_the_hub(fetch, hub, cache):
+    fetch()
+    shutil.rmtree(cache / ".tandem")
+    fetch(HF_HUB_OFFLINE=1)
+    assert "using the cached" in fetch(HF_ENDPOINT=hub.url + "/elsewhere")
+    fetch()
+    assert len(hub.downloads()) == 1
+
+
+def test_a_cached_file_outlives_a_newer_commit(fetch, hub):
+    fetch()
+    hub.commit = "f" * 40
+    hub.files["model-F16.gguf"] = hub.files[FILE] + bytes(32)
+    fetch(":F16")
+    hub.requests.clear()
+    fetch()
+    assert hub.requests == []
+
+
+def test_a_choice_does_not_depend_on_what_is_cached(fetch, hub):
+    hub.files |= {"model-Q4_K_M.gguf": bytes(2048), "mmproj-F16.gguf": b"vision"}
+    fetch()
+    for quant in ["", ":F16"]:
+        message = fetch(quant, status=1)
+        assert FILE in message
+        assert "model-Q4_K_M.gguf  2.0 KiB" in message
+        assert "mmproj" not in message
+
+
+def test_a_set_of_shards(fetch, hub, cache, llama_cpp, tiny_model, tmp_path):
+    llama_cpp.run("llama-gguf-split", "--split-max-tensors", 6, tiny_model("qwen3", layers=1), tmp_path / "m")
+    shards = {f"F32/a #1 ü {path.name}": path.read_bytes() for path in tmp_path.glob("m-*.gguf")}
+    assert len(shards) > 1
+    hub.files |= shards
+    fetch(":f32")
+    assert cached(cache) == shards
+
+
+def test_safetensors_come_with_nothing_needless(fetch, hub, cache):
+    hub.files |= folder_files() | {"consolidated.safetensors": b"again", "onnx/config.json": b"{}"}
+    fetch("")
+    assert cached(cache) == folder_files()
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights(fetch, hub):
+    hub.files = folder_files("GemmaForCausalLM")
+    assert "GemmaForCausalLM" in fetch("", status=1)
+    assert hub.downloads() == []
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [["cut"] * 5, [503, 429], ["silent"], ["cut", "no_ranges"], ["corrupt"]],
+    ids=lambda faults: "-".join(map(str, faults)),
+)
+def test_passing_faults_are_mended(fetch, hub, cache, faults):
+    hub.faults = list(faults)
+    fetch(HF_HUB_DOWNLOAD_TIMEOUT=1)
+    assert len(hub.downloads()) == len(faults) + (faults[-1] != "no_ranges")
+    assert cached(cache) == {FILE: hub.files[FILE]}
+
+
+def test_a_stall_half_way_is_resumed(fetch, hub):
+    hub.faults = ["stall"]
+    fetch(HF_HUB_DOWNLOAD_TIMEOUT=1)
+    assert hub.downloads()[-1].headers["Range"] == f"bytes={len(hub.files[FILE]) // 2}-"
+
+
+def test_gives_up_in_the_end_and_the_next_run_resumes(fetch, hub, cache):
+    hub.faults = ["cut"] + [500] * 4
+    assert "HTTP 500" in fetch(status=1)
+    assert cached(cache) == {}
+    fetch()
+    assert hub.downloads()[-1].headers["Range"] == f"bytes={len(hub.files[FILE]) // 2}-"
+    assert not part_of(cache, hub).exists()
+
+
+@pytest.mark.parametrize("size", [100, 10**7])
+def test_a_damaged_part_is_replaced(fetch, hub, cache, size):
+    part_of(cache, hub).write_bytes(bytes(size))
+    fetch()
+    assert cached(cache) == {FILE: hub.files[FILE]}
+
+
+@pytest.mark.parametrize(("fault", "message"), [("corrupt", "hash"), ("long", "larger than the size")])
+def test_wrong_data_is_never_kept(fetch, hub, cache, fault, message):
+    hub.faults = [fault] * 2
+    assert message in fetch(status=1)
+    assert sum(path.stat().st_size for path in (cache / "blobs").iterdir()) == 0
+
+
+def test_free_space_is_checked_first(fetch, hub):
+    hub.misstated[FILE] = {"lfs": {"oid": "a" * 64, "size": 2**52}}
+    assert "not enough disk space" in fetch(status=1)
+    assert hub.downloads() == []
+
+
+def test_the_token_goes_to_the_hub_alone(fetch, hub):
+    hub.token = "hf_secret"
+    hub.files |= folder_files()
+    fetch("", HF_TOKEN="hf_secret")
+    seen = {(request.server, request.headers["Authorization"]) for request in hub.requests}
+    assert seen == {("hub", "Bearer hf_secret"), ("storage", None)}
+
+
+def test_a_gated_model_is_explained_and_opens_with_the_stored_token(fetch, hub, tmp_path):
+    hub.token = "hf_secret"
+    assert f"gated; accept its terms at {hub.url}/{REPOSITORY}" in fetch(status=1)
+    (tmp_path / "home" / "token").write_bytes(b"hf_secret\r\n")
+    fetch()
+
+
+def test_a_withheld_hash_means_a_gated_model(fetch, hub):
+    hub.misstated[FILE] = {"lfs": {"oid": "*" * 64, "size": 5}}
+    assert "gated" in fetch(status=1)
+
+
+def test_a_missing_model_is_explained(fetch, tmp_path):
+    assert "owner/typo was not found" in fetch(repository="owner/typo", status=1)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("repository", ["", "name", "a/b/c", "../name", "owner/..", "owner/na me"])
+def test_a_malformed_name_is_refused(fetch, hub, repository):
+    assert "not of the form hf:OWNER/NAME" in fetch(repository=repository, status=1)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("entry", [{"path": "../../" + FILE}, {"lfs": {"oid": "../" + "a" * 61, "size": 5}}])
+def test_a_listing_cannot_lead_out_of_the_cache(fetch, hub, tmp_path, entry):
+    hub.misstated[FILE] = entry
+    assert "unsafe name" in fetch(status=1)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_proxy_is_used(fetch, hub):
+    hub.files = {FILE: hub.files[FILE]}
+    fetch(":F16", status=1, HF_ENDPOINT=hub.storage_url, http_proxy=hub.url)
+    assert {(r.server, "http://" + r.headers["Host"]) for r in hub.requests} == {("hub", hub.storage_url)}
+
+
+def test_runs_at_the_same_time_share_one_download(fetch, hub):
+    hub.faults = [503]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(fetch, [":Q8_0"] * 3))
+    assert len(hub.downloads()) == 2
+
+
+def test_the_wait_for_another_process_ends(fetch, hub, cache):
+    lock = cache.parent / ".locks" / cache.name / part_of(cache, hub).with_suffix(".lock").name
+    lock.parent.mkdir(parents=True)
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert "another process" in fetch(status=1, HF_HUB_DOWNLOAD_TIMEOUT=1)
