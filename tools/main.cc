@@ -28,6 +28,8 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakeBenchCommand());
   commands.push_back(MakeScoreCommand());
   commands.push_back(MakeTokenizeCommand());
+  commands.push_back(MakeConvertCommand());
+  commands.push_back(MakeSynthCommand());
   return commands;
 }
 
@@ -95,6 +97,30 @@ class Subcommand {
   std::vector<CLI::Option*> options_;  // One for each of flags_.
 };
 
+// The arguments as CLI11 takes them: last first, and with "--flag=" split in two, since it would take the
+// next argument for that flag's value.
+std::vector<std::string> ReverseArguments(int argc, char** argv, const CLI::App& command) {
+  const auto takes_value = [&](const std::string& name) {
+    const CLI::Option* option = name[0] == '-' ? command.get_option_no_throw(name) : nullptr;
+    return option != nullptr && option->get_expected_min() > 0;
+  };
+  std::vector<std::string> arguments;
+  for (int i = 1; i < argc; ++i) {
+    const std::string argument = argv[i];
+    const std::string name = argument.substr(0, argument.find('='));
+    arguments.push_back(argument);
+    if (!takes_value(name)) continue;
+    if (argument == name && i + 1 < argc) {
+      arguments.emplace_back(argv[++i]);
+    } else if (argument == name + "=") {
+      arguments.back() = name;
+      arguments.emplace_back();
+    }
+  }
+  std::reverse(arguments.begin(), arguments.end());
+  return arguments;
+}
+
 // Sets `help` to the command line that explains a wrong usage.
 absl::Status Dispatch(int argc, char** argv, std::string& help) {
   CLI::App program("Runs one language model across the dies of a Tesla K80, other NVIDIA GPUs or the CPU.",
@@ -116,14 +142,16 @@ absl::Status Dispatch(int argc, char** argv, std::string& help) {
 
   const std::string first = argc > 1 ? argv[1] : "";
   const std::string choices = "; the commands are " + absl::StrJoin(names, ", ");
+  const CLI::App* command = &program;
   if (std::find(names.begin(), names.end(), first) != names.end()) {
+    command = program.get_subcommand(first);
     help = "tandem " + first + " --help";
   } else if (!first.empty() && first.front() != '-') {
     return UsageError("'" + first + "' is not a command" + choices);
   }
 
   try {
-    program.parse(argc, argv);
+    program.parse(ReverseArguments(argc, argv, *command));
   } catch (const CLI::Success& request) {  // For the help or the version.
     std::ostringstream text;
     program.exit(request, text, text);

@@ -182,7 +182,8 @@ def test_tokenize_takes_bytes_as_they_are(tandem, model):
     def ids(data):
         return json.loads(tandem("tokenize", model, "-f", "-", input=data).stdout)
 
-    assert ids(b"") == []
+    assert ids(b"") == json.loads(tandem("tokenize", "--prompt=", model).stdout) == []
+    assert ids(b"--file=") == json.loads(tandem("tokenize", "-p", "--file=", model).stdout)
     assert len(ids(b"<|im_end|>")) == 1
     assert len(set(ids(b"1\r\n\0\xff"))) == 5
     assert json.loads(tandem("tokenize", model, "-p", TEXT).stdout) == ids(TEXT)

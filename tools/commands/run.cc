@@ -25,8 +25,8 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr char kChatHelp[] =
-    "Enter sends; a final \\ continues the line. Ctrl-C stops a reply, /clear starts afresh, and /exit or "
-    "Ctrl-D leaves.\n";
+    "Enter sends; a final \\ continues the line.\n"
+    "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.\n";
 
 absl::Status ParseLogitBias(std::string_view text, std::map<Token, float>& biases) {
   const size_t equals = text.find('=');
