@@ -4,5 +4,6 @@ tandem_library(base SOURCES base/*.cc
 tandem_library(quant SOURCES quant/*.cc LINKS tandem_base)
 add_subdirectory(cpu)
 if(TANDEM_HAS_CUDA)
-  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu LINKS tandem_base CUDA::cudart_static ${CMAKE_DL_LIBS})
+  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu LINKS tandem_base)
+  target_link_libraries(tandem_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

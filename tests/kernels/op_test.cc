@@ -11,9 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
 
-#ifdef TANDEM_HAS_CUDA
 #include "kernels/cuda/cuda_backend.h"
-#endif
 
 namespace tandem {
 namespace {
@@ -39,25 +37,21 @@ class BackendStore : public testing::Environment {
 
 // Why this machine cannot test `device`, or nothing.
 std::string WhyAbsent(const Device& device) {
-#ifdef TANDEM_HAS_CUDA
   if (device.cuda) {
     const absl::StatusOr<std::vector<GpuInfo>> gpus = ListGpus();
     if (!gpus.ok()) return gpus.status().ToString();
     return gpus->empty() ? "there is no GPU" : "";
   }
-#endif
   return device.instructions > BestInstructionSet() ? "this processor lacks the instructions" : "";
 }
 
 absl::StatusOr<Backends> Create(const Device& device) {
-#ifdef TANDEM_HAS_CUDA
   if (device.cuda) {
     CudaOptions options;
     options.devices = {0};
     options.math = device.math;
     return CreateCudaBackends(options);
   }
-#endif
   Backends backends;
   for (const int threads : {1, 3}) {
     ASSIGN_OR_RETURN(backends.emplace_back(),
@@ -90,10 +84,8 @@ std::vector<Device> CpuDevices() {
 
 std::vector<Device> AllDevices() {
   std::vector<Device> devices = CpuDevices();
-#ifdef TANDEM_HAS_CUDA
   devices.push_back({"cuda_exact", Math::kExact, true});
   devices.push_back({"cuda_fast", Math::kFast, true});
-#endif
   return devices;
 }
 

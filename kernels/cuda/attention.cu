@@ -1,0 +1,307 @@
+// Causal attention in float32, for decode and prefill alike.
+//
+// Work:    a warp takes eight queries that share a KV head, and one split of their keys. With few queries,
+//          the keys are split as finely as fills the die, and a last kernel joins the splits.
+// Traffic: in decode, each cached key and value is read once for up to eight query heads.
+#include <algorithm>
+
+#include "kernels/cuda/input.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kMaxHeadDim = 256;
+constexpr int kQueries = AttentionScratch::kQueriesPerWarp;
+constexpr int kKeys = kWarp / kQueries;  // Per iteration, which gives each lane one score.
+constexpr float kNoScore = -1e30F;
+
+struct Problem {
+  AttentionOp op;
+  AttentionScratch scratch;
+  const RowInfo* row_info;
+  int rows;
+  int run_rows;  // Rows of one sequence: all in prefill, one in decode.
+  int splits;
+
+  template <typename Cache>
+  TANDEM_DEVICE Cache* Cached(std::byte* cache, int sequence, int kv_head) const {
+    return reinterpret_cast<Cache*>(cache) +
+           static_cast<size_t>(sequence * op.kv_heads + kv_head) * op.context * op.head_dim;
+  }
+
+  // The grid is fixed, so that a graph can hold it; how much of it works depends on the position.
+  TANDEM_DEVICE int Length(int run) const { return row_info[(run + 1) * run_rows - 1].position + 1; }
+  TANDEM_DEVICE int SplitKeys(int length) const {
+    return max(length <= 512 ? 8 : 32, RoundUp(CeilDiv(length, splits), kKeys));
+  }
+
+  // `query` is row * heads + head.
+  TANDEM_DEVICE void Write(size_t query, int dim, float value) const {
+    if (op.gated) value *= Sigmoid(op.q[(2 * query + 1) * op.head_dim + dim]);
+    op.out[query * op.head_dim + dim] = value;
+  }
+};
+
+// A warp per row and head, queries first: norms and rotates it, and appends keys and values to the cache.
+template <typename Cache>
+__global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
+  __shared__ float heads[kWarps][kMaxHeadDim];
+  LetNextStart();
+  AwaitPrevious();
+  const AttentionOp& op = problem.op;
+  const int head = static_cast<int>(blockIdx.y) * kWarps + WarpId();
+  if (head >= op.heads + op.kv_heads) return;
+  const size_t row = blockIdx.x;
+  const int dims = op.head_dim;
+  const bool is_query = head < op.heads;
+  const size_t offset = (is_query ? row * op.heads + head : row * op.kv_heads + head - op.heads) * dims;
+  const float* source = is_query ? op.q + offset * (op.gated ? 2 : 1) : op.k + offset;
+  const float* norm = is_query ? op.q_norm : op.k_norm;
+  const RowInfo info = problem.row_info[row];
+
+  float* x = heads[WarpId()];
+  float values[kMaxHeadDim / kWarp];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
+    const int dim = i * kWarp + LaneId();
+    if (dim >= dims) break;
+    const float value = source[dim];
+    values[i] = is_query ? 0 : op.v[offset + dim];
+    squares = fmaf(value, value, squares);
+    x[dim] = norm != nullptr ? value * norm[dim] : value;
+  }
+  squares = WarpSum(squares);
+  __syncwarp();
+  for (int pair = LaneId(); pair < op.rope_pairs; pair += kWarp) {
+    // Angles reach hundreds of thousands of radians, so whole turns are taken off in double.
+    const double half_turns = info.position * static_cast<double>(op.rope_frequencies[pair]) * M_1_PI;
+    float sine;
+    float cosine;
+    sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
+    float& a = x[op.rope_adjacent ? 2 * pair : pair];
+    float& b = x[op.rope_adjacent ? 2 * pair + 1 : pair + op.rope_pairs];
+    const float turned = (a * cosine - b * sine) * op.rope_scale;
+    b = (a * sine + b * cosine) * op.rope_scale;
+    a = turned;
+  }
+  __syncwarp();
+
+  const float scale = norm != nullptr ? InputFour::RmsScale(squares, dims, op.eps) : 1;
+  const size_t cached = static_cast<size_t>(info.position) * dims;
+#pragma unroll
+  for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
+    const int dim = i * kWarp + LaneId();
+    if (dim >= dims) break;
+    if (is_query) {  // Scores come out as powers of two.
+      problem.scratch.queries[offset + dim] =
+          x[dim] * scale * (rsqrtf(static_cast<float>(dims)) * static_cast<float>(M_LOG2E));
+    } else {
+      problem.Cached<Cache>(op.k_cache, info.sequence, head - op.heads)[cached + dim] =
+          static_cast<Cache>(x[dim] * scale);
+      problem.Cached<Cache>(op.v_cache, info.sequence, head - op.heads)[cached + dim] =
+          static_cast<Cache>(values[i]);
+    }
+  }
+}
+
+// A lane's kDims adjacent elements of a vector, loaded at once.
+template <typename T, int kDims>
+struct alignas(sizeof(T) * kDims < 16 ? sizeof(T) * kDims : 16) Slice {
+  T elements[kDims];
+  TANDEM_DEVICE float operator[](int i) const { return static_cast<float>(elements[i]); }
+};
+
+// x: the group of queries and the split; y: the KV head; z: the run of rows.
+template <typename Cache, int kDims>
+__global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
+  using CacheSlice = Slice<Cache, kDims>;
+  __shared__ float4 shared_weights[kWarps][kQueries];
+  LetNextStart();
+  AwaitPrevious();
+  const AttentionOp& op = problem.op;
+  const int lane = LaneId();
+  const int kv_head = static_cast<int>(blockIdx.y);
+  const int run = static_cast<int>(blockIdx.z);
+  const int first_head = max(0, kv_head * op.group_size - op.group_offset);
+  const int heads = min(op.heads, (kv_head + 1) * op.group_size - op.group_offset) - first_head;
+  const int item = static_cast<int>(blockIdx.x) * kWarps + WarpId();
+  const int split = item % problem.splits;
+  // The last queries have the most keys, so they start first.
+  const int group = CeilDiv(problem.run_rows * heads, kQueries) - 1 - item / problem.splits;
+  if (group < 0) return;
+
+  // Four lanes keep each query's softmax. Past the run's end, its last query stands in.
+  const int count = min(kQueries, problem.run_rows * heads - group * kQueries);
+  const int index = group * kQueries + min(lane / kKeys, count - 1);
+  const int row = run * problem.run_rows + index / heads;
+  const int my_query = row * op.heads + first_head + index % heads;
+  const RowInfo info = problem.row_info[row];
+  const int length = problem.Length(run);
+  const int begin = split * problem.SplitKeys(length);
+  if (begin >= length) return;
+  const int my_end = min(begin + problem.SplitKeys(length), info.position + 1);
+  const int end = __shfl_sync(kAllLanes, my_end, kWarp - 1);
+
+  const bool has_dims = lane * kDims < op.head_dim;
+  const int first_dim = has_dims ? lane * kDims : 0;
+  float queries[kQueries][kDims];
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) {
+    const size_t query = __shfl_sync(kAllLanes, my_query, q * kKeys);
+    const auto slice = *reinterpret_cast<const Slice<float, kDims>*>(problem.scratch.queries +
+                                                                     query * op.head_dim + first_dim);
+#pragma unroll
+    for (int d = 0; d < kDims; ++d) queries[q][d] = has_dims ? slice[d] : 0;
+  }
+  const Cache* key_rows = problem.Cached<Cache>(op.k_cache, info.sequence, kv_head) + first_dim;
+  const Cache* value_rows = problem.Cached<Cache>(op.v_cache, info.sequence, kv_head) + first_dim;
+  const auto load = [&](const Cache* rows, int first, CacheSlice(&slices)[kKeys]) {
+#pragma unroll
+    for (int k = 0; k < kKeys; ++k) {
+      slices[k] = *reinterpret_cast<const CacheSlice*>(rows + static_cast<size_t>(min(first + k, end - 1)) *
+                                                                  op.head_dim);
+    }
+  };
+
+  float sums[kQueries][kDims] = {};
+  float top = kNoScore;
+  float total = 0;
+  CacheSlice keys[kKeys];
+  CacheSlice values[kKeys];
+  load(key_rows, begin, keys);
+  for (int first = begin; first < end; first += kKeys) {
+    load(value_rows, first, values);
+    float dots[kQueries * kKeys] = {};
+#pragma unroll
+    for (int i = 0; i < kKeys * kDims; ++i) {
+      const float element = keys[i / kDims][i % kDims];
+#pragma unroll
+      for (int q = 0; q < kQueries; ++q)
+        dots[q * kKeys + i / kDims] = fmaf(queries[q][i % kDims], element, dots[q * kKeys + i / kDims]);
+    }
+    load(key_rows, first + kKeys, keys);
+
+    const bool visible = first + lane % kKeys < my_end;
+    const float score = SumEach<kWarp>(dots);
+    float new_top = visible ? fmaxf(top, score) : top;
+    new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, 1));
+    new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, 2));
+    const float weight = visible ? exp2f(score - new_top) : 0;
+    if (__any_sync(kAllLanes, new_top != top)) {
+      const float shrink = exp2f(top - new_top);
+      top = new_top;
+      total *= shrink;
+#pragma unroll
+      for (int q = 0; q < kQueries; ++q) {
+        const float factor = __shfl_sync(kAllLanes, shrink, q * kKeys);
+#pragma unroll
+        for (float& sum : sums[q]) sum *= factor;
+      }
+    }
+    total += weight;
+    __syncwarp();
+    reinterpret_cast<float*>(shared_weights[WarpId()])[lane] = weight;
+    __syncwarp();
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      const float4 weights = shared_weights[WarpId()][q];
+#pragma unroll
+      for (int d = 0; d < kDims; ++d)
+        sums[q][d] = Dot(weights, {values[0][d], values[1][d], values[2][d], values[3][d]}, sums[q][d]);
+    }
+  }
+
+  total = WarpSum(total, kKeys);
+  if (problem.splits > 1) {
+    reinterpret_cast<float2*>(problem.scratch.stats)[my_query * problem.splits + split] = {top, total};
+  }
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) {
+    const size_t query = __shfl_sync(kAllLanes, my_query, q * kKeys);
+    const float scale = __fdividef(1, __shfl_sync(kAllLanes, total, q * kKeys));
+    if (q >= count || !has_dims) continue;
+    if (problem.splits > 1) {
+      Slice<float, kDims> slice;
+#pragma unroll
+      for (int d = 0; d < kDims; ++d) slice.elements[d] = sums[q][d];
+      *reinterpret_cast<Slice<float, kDims>*>(
+          problem.scratch.sums + (query * problem.splits + split) * op.head_dim + first_dim) = slice;
+    } else {
+#pragma unroll
+      for (int d = 0; d < kDims; ++d) problem.Write(query, first_dim + d, sums[q][d] * scale);
+    }
+  }
+}
+
+struct Partial {
+  float top = kNoScore;
+  float total = 0;
+  float sum = 0;
+
+  TANDEM_DEVICE void Add(const Partial& other) {
+    const float new_top = fmaxf(top, other.top);
+    const float mine = exp2f(top - new_top);
+    const float theirs = exp2f(other.top - new_top);
+    *this = {new_top, total * mine + other.total * theirs, sum * mine + other.sum * theirs};
+  }
+};
+
+// x: the query; y: a run of 32 dimensions. The warps share the splits.
+constexpr int kJoinWarps = 8;
+__global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
+  __shared__ float partials[kJoinWarps][3][kWarp];
+  LetNextStart();
+  AwaitPrevious();
+  const AttentionOp& op = problem.op;
+  const size_t query = blockIdx.x;
+  const int dim = min(static_cast<int>(blockIdx.y) * kWarp + LaneId(), op.head_dim - 1);
+  const int length = problem.Length(static_cast<int>(blockIdx.x) / op.heads / problem.run_rows);
+  const int splits = CeilDiv(length, problem.SplitKeys(length));
+  Partial joined;
+#pragma unroll 8
+  for (int split = WarpId(); split < splits; split += kJoinWarps) {
+    const size_t at = query * problem.splits + split;
+    const float2 stats = reinterpret_cast<const float2*>(problem.scratch.stats)[at];
+    joined.Add({stats.x, stats.y, problem.scratch.sums[at * op.head_dim + dim]});
+  }
+  partials[WarpId()][0][LaneId()] = joined.top;
+  partials[WarpId()][1][LaneId()] = joined.total;
+  partials[WarpId()][2][LaneId()] = joined.sum;
+  __syncthreads();
+  if (WarpId() != 0) return;
+  for (int warp = 1; warp < kJoinWarps; ++warp) {
+    joined.Add({partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]});
+  }
+  problem.Write(query, dim, __fdividef(joined.sum, joined.total));
+}
+
+template <typename Cache>
+void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step) {
+  Arena arena(step.scratch);
+  const int run_rows = step.phase == Phase::kPrefill ? step.rows : 1;
+  const int runs = step.rows / run_rows;
+  const int groups = CeilDiv(run_rows * std::min(op.group_size, op.heads), kQueries);
+  const int warps = std::min(queue.sms * 2 * kWarps, AttentionScratch::kMaxWarps);
+  const int splits = std::clamp(warps / (groups * op.kv_heads * runs), 1, CeilDiv(op.context, 8));
+  const Problem problem = {op,    AttentionScratch(arena, op, step.rows), step.row_info, step.rows, run_rows,
+                           splits};
+
+  Launch(queue, Prepare<Cache>, {dim3(step.rows, CeilDiv(op.heads + op.kv_heads, kWarps)), kWarps * kWarp},
+         problem);
+  const auto attend =
+      op.head_dim <= 64 ? Attend<Cache, 2> : (op.head_dim <= 128 ? Attend<Cache, 4> : Attend<Cache, 8>);
+  Launch(queue, attend, {dim3(CeilDiv(groups * splits, kWarps), op.kv_heads, runs), kWarps * kWarp}, problem);
+  if (splits > 1)
+    Launch(queue, Join, {dim3(step.rows * op.heads, CeilDiv(op.head_dim, kWarp)), kJoinWarps * kWarp},
+           problem);
+}
+
+}  // namespace
+
+void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step) {
+  op.cache_type == DType::kF16 ? LaunchFor<__half>(queue, op, step) : LaunchFor<float>(queue, op, step);
+}
+
+}  // namespace tandem::cuda

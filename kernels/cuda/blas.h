@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/launchers.h"
+
+struct cublasContext;
+
+namespace tandem::cuda {
+
+// A die's cuBLAS handle. It uses only Sgemm, which a K80 has.
+class Blas {
+ public:
+  static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
+
+  // For the current device. `workspace` has kWorkspaceBytes.
+  static absl::StatusOr<std::unique_ptr<Blas>> Create(const Queue& queue, void* workspace);
+  ~Blas();
+
+  // out[t][r] (+)= sum over c of weights[r][c] * x[t][c].
+  struct Product {
+    const float* weights;
+    int weight_pitch;
+    int rows, cols;
+    const float* x;
+    int tokens;
+    float* out;
+    int out_pitch;
+    bool accumulate;
+    bool allow_tf32;
+  };
+  absl::Status Multiply(const Product& product);
+
+ private:
+  Blas() = default;
+  cublasContext* handle_ = nullptr;
+};
+
+}  // namespace tandem::cuda

@@ -1,0 +1,141 @@
+// What all kernels share: launching, ordering, and sums across a warp.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/launchers.h"
+
+#define TANDEM_DEVICE __device__ __forceinline__
+
+namespace tandem::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+struct Shape {
+  Shape(dim3 blocks, int threads, size_t shared_bytes = 0)
+      : blocks(blocks), threads(threads), shared_bytes(shared_bytes) {}
+  Shape(int blocks, int threads) : Shape(dim3(blocks), threads) {}
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes;
+};
+
+// Every kernel launched through this must call AwaitPrevious before it touches anything but weights.
+template <typename... Params, typename... Args>
+void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const Args&... args) {
+  if (queue.error != cudaSuccess) return;
+#if CUDART_VERSION >= 12000
+  cudaLaunchAttribute overlap = {};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      shape.blocks,       dim3(shape.threads),
+      shape.shared_bytes, queue.stream,
+      &overlap,           queue.dependent_launch && queue.follows_kernel ? 1U : 0U};
+  queue.error = cudaLaunchKernelEx(&config, kernel, args...);
+#else
+  kernel<<<shape.blocks, shape.threads, shape.shared_bytes, queue.stream> > >(args...);
+  queue.error = cudaGetLastError();
+#endif
+  queue.follows_kernel = true;
+}
+
+TANDEM_DEVICE void LetNextStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TANDEM_DEVICE void AwaitPrevious() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A hint, given only where the cache is large and kernels overlap. Both arguments are multiples of 16.
+TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+TANDEM_DEVICE int LaneId() { return static_cast<int>(threadIdx.x % kWarp); }
+TANDEM_DEVICE int WarpId() { return static_cast<int>(threadIdx.x / kWarp); }
+
+// The sum over each run of `lanes` lanes (a power of two), in all of them.
+TANDEM_DEVICE float WarpSum(float value, int lanes = kWarp) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+TANDEM_DEVICE uint32_t WarpMax(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+#endif
+}
+
+// Sums kCount values over each run of kLanes lanes, halving the values that a lane holds at each step.
+// Lane l of a run ends with the sum of values[l * kCount / kLanes].
+template <int kLanes, int kCount>
+TANDEM_DEVICE float SumEach(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    return WarpSum(values[0], kLanes);
+  } else {
+    const bool upper = (threadIdx.x & kLanes / 2) != 0;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float low = values[i];
+      const float high = values[i + kCount / 2];
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kLanes / 2);
+    }
+    return SumEach<kLanes / 2>(kept);
+  }
+}
+
+// A number above 0 that orders as `value` does, with NaN above all.
+TANDEM_DEVICE uint32_t OrderKey(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // Makes the two zeros equal.
+  if (value != value) return ~0U;
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+TANDEM_DEVICE float FromOrderKey(uint32_t key) {
+  return __uint_as_float((key >> 31) != 0 ? key & 0x7FFFFFFFU : ~key);
+}
+
+TANDEM_DEVICE float Sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+TANDEM_DEVICE float Silu(float x) { return x * Sigmoid(x); }
+TANDEM_DEVICE float HalfBits(uint32_t bits) {
+  return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+}
+
+TANDEM_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+TANDEM_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+TANDEM_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+TANDEM_DEVICE float Dot(float4 a, float4 b, float sum = 0) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+// Four elements from `col` on of a row that is `cols` long, and zeros past its end. Rows of a dense
+// buffer are aligned if their length is a multiple of four.
+TANDEM_DEVICE float4 LoadFour(const float* row, int col, int cols) {
+  if (col >= cols) return {};
+  if (cols % 4 == 0) return __ldcg(reinterpret_cast<const float4*>(row + col));
+  const auto one = [&](int at) { return at < cols ? __ldcg(row + at) : 0.0F; };
+  return {one(col), one(col + 1), one(col + 2), one(col + 3)};
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,187 @@
+#include "kernels/cuda/die.h"
+
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "kernels/cuda/batched.h"
+#include "kernels/cuda/errors.h"
+#include "kernels/cuda/uploader.h"
+
+namespace tandem::cuda {
+namespace {
+
+class DieGraph final : public Graph {
+ public:
+  DieGraph(Die& die, cudaGraphExec_t executable) : die_(die), executable_(executable) {}
+  ~DieGraph() override { cudaGraphExecDestroy(executable_); }
+  absl::Status Launch() override {
+    return ToStatus(cudaGraphLaunch(executable_, die_.stream()), "cudaGraphLaunch");
+  }
+
+ private:
+  Die& die_;
+  cudaGraphExec_t executable_;
+};
+
+absl::Status Unsupported(const std::string& what) {
+  return absl::UnimplementedError(
+      absl::StrCat("the GPU kernels need ", what, "; run this model with --dies cpu:2"));
+}
+
+absl::Status CheckInput(const Input& input, int cols) {
+  if (input.kind == Input::kRmsNorm && cols > kMaxMatVecCols) {
+    return Unsupported(absl::StrCat("an embedding length of at most ", kMaxMatVecCols));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Die::Die(int device, DieStream stream, DieInfo info)
+    : device_(device), stream_(std::move(stream)), info_(std::move(info)) {
+  queue_.stream = stream_.stream.get();
+  queue_.sms = stream_.sms;
+}
+
+absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, DieInfo info, Math math) {
+  std::unique_ptr<Die> die(new Die(device, std::move(stream), std::move(info)));
+  // What counts is the code, not the card: older code that was compiled on the fly lacks these.
+  int architecture = 0;
+  RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
+  die->queue_.tensor_cores = architecture >= 80 && math == Math::kFast;
+  die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000 && !getenv("T_NOPDL");
+  ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
+  ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
+  ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
+  return die;
+}
+
+Die::~Die() { cudaSetDevice(device_); }
+
+absl::Status Die::Bind() { return ToStatus(cudaSetDevice(device_), "cudaSetDevice"); }
+
+cudaStream_t Die::stream() {
+  queue_.follows_kernel = false;
+  return queue_.stream;
+}
+
+absl::Status Die::TakeLaunchError() {
+  return ToStatus(std::exchange(queue_.error, cudaSuccess), "a kernel's launch");
+}
+
+absl::StatusOr<Memory> Die::Allocate(size_t bytes) {
+  void* address = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaMalloc(&address, bytes));
+  Memory memory(static_cast<std::byte*>(address), [device = device_](std::byte* block) {
+    cudaSetDevice(device);
+    cudaFree(block);
+  });
+  RETURN_IF_CUDA_ERROR(cudaMemsetAsync(address, 0, bytes, stream()));
+  RETURN_IF_CUDA_ERROR(cudaStreamSynchronize(stream()));
+  return memory;
+}
+
+absl::StatusOr<Memory> Die::AllocateHost(size_t bytes) {
+  void* address = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaHostAlloc(&address, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
+  std::memset(address, 0, bytes);
+  return Memory(static_cast<std::byte*>(address), cudaFreeHost);
+}
+
+absl::Status Die::LoadMatrix(const Matrix& matrix, RowSource source) {
+  return uploader_->Upload(*this, matrix, source);
+}
+
+absl::Status Die::Copy(void* to, const void* from, size_t bytes) {
+  return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "cudaMemcpyAsync");
+}
+
+absl::Status Die::Run(const Op& op, const Step& step) {
+  RETURN_IF_ERROR(std::visit([&](const auto& known) { return this->Enqueue(known, step); }, op));
+  return TakeLaunchError();
+}
+
+absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) {
+  RETURN_IF_ERROR(CheckInput(op.input, op.targets[0].matrix.cols));
+  if (!UsesMatVec(step.phase, step.rows)) return RunBatched(queue_, *blas_, op, step);
+  LaunchMatVec(queue_, op, step, mailbox_);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const ExpertsUpOp& op, const Step& step) {
+  RETURN_IF_ERROR(CheckInput(op.input, op.gate.cols));
+  if (!UsesMatVec(step.phase, step.rows)) return RunBatched(queue_, *blas_, op, step);
+  LaunchMatVec(queue_, op, step);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) {
+  if (!UsesMatVec(step.phase, step.rows)) return RunBatched(queue_, *blas_, op, step);
+  LaunchMatVec(queue_, op, step, mailbox_);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const AttentionOp& op, const Step& step) {
+  if (op.head_dim % 8 != 0) return Unsupported("attention heads whose length is a multiple of 8");
+  LaunchAttention(queue_, op, step);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const DeltaOp& op, const Step& step) {
+  const int dim = op.head_dim;
+  if (dim < 4 || dim > kMaxDeltaHeadDim || (dim & (dim - 1)) != 0) {
+    return Unsupported(
+        absl::StrCat("a delta-rule state size that is a power of two from 4 to ", kMaxDeltaHeadDim));
+  }
+  LaunchDelta(queue_, op, step);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const ClearOp& op, const Step& step) {
+  return ToStatus(cudaMemsetAsync(op.x, 0, sizeof(float) * op.width * step.rows, stream()),
+                  "cudaMemsetAsync");
+}
+
+absl::Status Die::Enqueue(const CandidatesOp& op, const Step& step) {
+  LaunchCandidates(queue_, op, step);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const AllReduceOp& /*op*/, const Step& /*step*/) {
+  return absl::InternalError("an all-reduce is a transport's to run");
+}
+
+absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Status()> enqueue) {
+  // Thread-local, so that all dies can capture at once.
+  RETURN_IF_CUDA_ERROR(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal));
+  const absl::Status enqueued = enqueue();
+  cudaGraph_t recorded = nullptr;
+  const absl::Status ended = ToStatus(cudaStreamEndCapture(stream(), &recorded), "cudaStreamEndCapture");
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(recorded, cudaGraphDestroy);
+  RETURN_IF_ERROR(enqueued);
+  RETURN_IF_ERROR(ended);
+
+  cudaGraphExec_t executable = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaGraphInstantiateWithFlags(&executable, recorded, 0));
+  auto graph = std::make_unique<DieGraph>(*this, executable);
+  // Now, while no die is waiting, and not at the first launch.
+  RETURN_IF_CUDA_ERROR(cudaGraphUpload(executable, stream()));
+  RETURN_IF_CUDA_ERROR(cudaStreamSynchronize(stream()));
+  return graph;
+}
+
+absl::Status Die::Finish(absl::FunctionRef<absl::Status()> keep_waiting) {
+  // Tokens are polled for without rest. Longer work is worth less than the processor.
+  const auto rest_from = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  cudaError_t state = cudaSuccess;
+  while ((state = cudaStreamQuery(stream())) == cudaErrorNotReady) {
+    RETURN_IF_ERROR(keep_waiting());
+    if (std::chrono::steady_clock::now() > rest_from)
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return ToStatus(state, "a kernel");
+}
+
+}  // namespace tandem::cuda

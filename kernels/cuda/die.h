@@ -1,0 +1,65 @@
+// One GPU, or one partition of a GPU, as a Backend. Transports see this side of it.
+#pragma once
+
+#include <memory>
+
+#include "kernels/backend.h"
+#include "kernels/cuda/blas.h"
+#include "kernels/cuda/streams.h"
+
+namespace tandem::cuda {
+
+class Uploader;
+
+class Die final : public Backend {
+ public:
+  // `device` is current.
+  static absl::StatusOr<std::unique_ptr<Die>> Create(int device, DieStream stream, DieInfo info, Math math);
+  ~Die() override;
+
+  const DieInfo& info() const override { return info_; }
+  const Footprint& footprint() const override { return CudaFootprint(); }
+  absl::Status Bind() override;
+  absl::StatusOr<Memory> Allocate(size_t bytes) override;
+  absl::StatusOr<Memory> AllocateHost(size_t bytes) override;
+  absl::Status LoadMatrix(const Matrix& matrix, RowSource source) override;
+  absl::Status Copy(void* to, const void* from, size_t bytes) override;
+  absl::Status Run(const Op& op, const Step& step) override;
+  absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) override;
+  absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) override;
+
+  int device() const { return device_; }
+
+  // For launching kernels; TakeLaunchError follows.
+  Queue& queue() { return queue_; }
+  absl::Status TakeLaunchError();
+
+  // For queueing anything that is not one of our kernels.
+  cudaStream_t stream();
+
+  // Where ops with a barrier exchange their results.
+  void set_mailbox(const Mailbox& mailbox) { mailbox_ = mailbox; }
+
+ private:
+  Die(int device, DieStream stream, DieInfo info);
+
+  absl::Status Enqueue(const ProjectOp& op, const Step& step);
+  absl::Status Enqueue(const ExpertsUpOp& op, const Step& step);
+  absl::Status Enqueue(const ExpertsDownOp& op, const Step& step);
+  absl::Status Enqueue(const AttentionOp& op, const Step& step);
+  absl::Status Enqueue(const DeltaOp& op, const Step& step);
+  absl::Status Enqueue(const ClearOp& op, const Step& step);
+  absl::Status Enqueue(const CandidatesOp& op, const Step& step);
+  static absl::Status Enqueue(const AllReduceOp& op, const Step& step);
+
+  int device_;
+  DieStream stream_;
+  DieInfo info_;
+  Queue queue_;
+  Mailbox mailbox_;
+  Memory blas_workspace_;
+  std::unique_ptr<Blas> blas_;
+  std::unique_ptr<Uploader> uploader_;
+};
+
+}  // namespace tandem::cuda

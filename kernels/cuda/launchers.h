@@ -1,0 +1,59 @@
+// The kernels, as host code sees them. Files that nvcc compiles implement these, and use no Abseil.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/scratch.h"
+#include "kernels/mailbox.h"
+#include "kernels/ops.h"
+
+namespace tandem::cuda {
+
+// A die's stream, and what launches need to know about the die.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int sms = 0;
+  bool tensor_cores = false;      // Prefill may round to TF32.
+  bool dependent_launch = false;  // A kernel may start, and fetch weights, before the previous one ends.
+
+  // Whether the last thing queued is one of our kernels, so that the next may overlap it.
+  bool follows_kernel = false;
+  cudaError_t error = cudaSuccess;  // The first failed launch.
+};
+
+// The virtual architecture (37, 90) of the code that the current device would run.
+cudaError_t CompiledArchitecture(int* architecture);
+
+// Turns `tiles` tiles from `first_tile` on, whose rows are at `rows` in file layout, into the device's.
+void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles, const uint8_t* rows);
+
+// One row at a time. `mailbox` is read only if the op has a barrier.
+inline constexpr int kMaxMatVecCols = 8192;  // For a normed input, which is not cut into windows.
+void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox);
+void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step);
+void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox);
+
+// The parts of many-row products.
+void LaunchInput(Queue& queue, const Input& input, int rows, int cols, float* out);
+void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, float* out);
+void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool accumulate);
+void LaunchChoose(Queue& queue, const ExpertsUpOp& op, int rows);
+void LaunchSort(Queue& queue, const ExpertChoice* choices, int pairs, int experts, const ExpertOrder& order);
+// out[pair] = matrix[the pair's expert] * x[pair / pairs_per_input].
+void LaunchExpertProduct(Queue& queue, const Matrix& matrix, const ExpertOrder& order, const float* x,
+                         int pairs_per_input, float* out);
+void LaunchMix(Queue& queue, const ExpertsDownOp& op, int rows, const ExpertsDownScratch& scratch);
+
+inline constexpr int kMaxDeltaHeadDim = 128;
+void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);
+void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step);
+void LaunchCandidates(Queue& queue, const CandidatesOp& op, const Step& step);
+
+// Loading a kernel may wait for running ones, so these are loaded before any die waits in one.
+cudaError_t LoadAllReduceKernels();
+void LaunchAllReduce(Queue& queue, const AllReduceOp& op, const Step& step, const Mailbox& mailbox,
+                     const BulkMailbox& bulk);
+
+}  // namespace tandem::cuda

@@ -1,0 +1,29 @@
+// Where weights and temporaries lie in device memory. Plain arithmetic, for host and device code alike.
+//
+// A matrix is padded with zeros to whole slabs of 16 rows by 256 columns. Float types stay row-major.
+// A quantised matrix is [expert][tile of 16 rows][slab], each slab as large as in the file and laid out
+// for one warp (formats.cuh).
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/base/arithmetic.h"
+#include "kernels/ops.h"
+
+namespace tandem::cuda {
+
+inline constexpr int kSlabRows = 16;
+inline constexpr int kSlabCols = 256;
+
+constexpr int TileCount(const Matrix& matrix) { return CeilDiv(matrix.rows, kSlabRows); }
+constexpr int SlabCount(const Matrix& matrix) { return CeilDiv(matrix.cols, kSlabCols); }
+constexpr size_t SlabBytes(DType type) { return RowBytes(type, kSlabCols) * kSlabRows; }
+
+constexpr size_t ExpertBytes(const Matrix& matrix) {
+  return SlabBytes(matrix.type) * SlabCount(matrix) * TileCount(matrix);
+}
+
+// A few rows are multiplied one by one, straight from the packed weights. More repay a matrix product.
+constexpr bool UsesMatVec(Phase phase, int rows) { return phase == Phase::kDecode || rows <= 4; }
+
+}  // namespace tandem::cuda

@@ -1,0 +1,37 @@
+#include "kernels/cuda/scratch.h"
+
+namespace tandem::cuda {
+namespace {
+
+class DeviceFootprint final : public Footprint {
+ public:
+  size_t MatrixBytes(const Matrix& matrix) const override { return ExpertBytes(matrix) * matrix.count; }
+
+  size_t ScratchBytes(const Op& op, Phase phase, int rows) const override {
+    if (const auto* attention = std::get_if<AttentionOp>(&op))
+      return SizeOf<AttentionScratch>(*attention, rows);
+    if (std::holds_alternative<CandidatesOp>(op)) return SizeOf<CandidatesScratch>(rows);
+    if (UsesMatVec(phase, rows)) return 0;
+    if (const auto* project = std::get_if<ProjectOp>(&op)) return SizeOf<ProjectScratch>(*project, rows);
+    if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return SizeOf<ExpertsUpScratch>(*up, rows);
+    if (const auto* down = std::get_if<ExpertsDownOp>(&op)) return SizeOf<ExpertsDownScratch>(*down, rows);
+    return 0;
+  }
+
+ private:
+  template <typename Scratch, typename... Shape>
+  static size_t SizeOf(const Shape&... shape) {
+    Arena arena(nullptr);
+    [[maybe_unused]] const Scratch scratch(arena, shape...);
+    return arena.peak();
+  }
+};
+
+}  // namespace
+
+const Footprint& CudaFootprint() {
+  static const DeviceFootprint footprint;
+  return footprint;
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/cuda/die.h"
+
+namespace tandem::cuda {
+
+// Streams matrices to a die through two pinned buffers: host threads fill one while the other crosses
+// the bus and is repacked.
+class Uploader {
+ public:
+  static constexpr size_t kPieceBytes = size_t{16} << 20;
+
+  static absl::StatusOr<std::unique_ptr<Uploader>> Create(Die& die);
+  absl::Status Upload(Die& die, const Matrix& matrix, RowSource source);
+
+ private:
+  struct Buffer {
+    Memory pinned;
+    std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> copied = {nullptr, cudaEventDestroy};
+  };
+
+  Buffer buffers_[2];
+  Memory on_device_;
+  int next_ = 0;
+};
+
+}  // namespace tandem::cuda
