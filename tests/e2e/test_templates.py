@@ -198,6 +198,7 @@ rows | selectattr('n', 'gt', 1) | rejectattr('tag', 'equalto', 'a') | list, rows
 1 if [] | select else 0, rows | map(attribute='tag') | unique | list, range(5) | batch(2, 0) | list
 rows | sort(attribute='tag') | join('', 'n'), ['b', 'A', 'a'] | sort(true), ['b', 'C'] | sort(false, true)
 d | dictsort | first, {'a': 2, 'b': 1} | dictsort(by='value'), d | items | list | last, nothing | items | list
+rows | sort(attribute='missing') | join('', 'n'), 'abcabc'.rfind('b', 1, 4), 'abc'.rfind('')
 [2, 1, 3] | min, rows | max(attribute='n'), [] | first is defined, s | last, s | reverse, d | reverse | list
 range(3) | list, range(1, 8, 3) | list, range(3, 0, -1) | list, dict(a=1), dict([(1, 2)], **{'b': 3})
 s is string, d is mapping, s is iterable, d is sequence, 1 is iterable, none is none, nothing is iterable

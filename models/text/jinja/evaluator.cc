@@ -219,7 +219,7 @@ class Evaluator {
     for (const Scope* scope = &innermost; scope != nullptr; scope = scope->outer.get()) {
       Budget::Spend(scope->variables.size() / 8);
       for (const auto& [key, value] : scope->variables) {
-        if (TextView(key.text()) == wanted) return value;
+        if (wanted == key.text()) return value;
       }
     }
     return FindGlobal(name);

@@ -190,6 +190,7 @@ Dict Keyed(const Value& input, const Value& path, const Value& case_sensitive) {
 
 Value Sorted(Dict keyed, bool descending) {
   std::stable_sort(keyed.begin(), keyed.end(), [descending](const auto& a, const auto& b) {
+    if (a.first == b.first) return false;  // Also keys that have no order, such as undefined ones.
     return descending ? b.first < a.first : a.first < b.first;
   });
   return CallMethod(Value(std::move(keyed)), U"values", {});

@@ -73,7 +73,7 @@ class Lexer {
 
   // Emits the data before the tag that opens at `tag`, and moves past the tag's opening.
   void DataUntil(size_t tag) {
-    TextView data = TextView(text_).substr(at_, tag - at_);
+    TextView data(text_.data() + at_, tag - at_);
     if (Sees(U"-", tag + 2)) {
       data = Strip(data, Side::kRight);
     } else if (!Sees(U"+", tag + 2) && text_[tag + 1] != '{') {
@@ -221,7 +221,7 @@ class Lexer {
       if (static_cast<size_t>(end - digits.data()) != count || !IsScalarValue(code)) {
         Fail("the escape with the digits '" + digits + "' names no character", Line());
       }
-      text += code;
+      text += static_cast<char32_t>(code);
       at_ += 1 + count;
     } else {
       text += U'\\';

@@ -132,7 +132,8 @@ template <Side kSide>
 Value RemoveAffix(const Value& self, const Arguments& arguments) {
   const auto [affix] = arguments.Bind(U"affix");
   if (!HasAffix(self.text(), affix.text(), kSide)) return self;
-  return Value(self.text().substr(kSide == Side::kLeft ? affix.Length() : 0, self.Length() - affix.Length()));
+  const size_t begin = kSide == Side::kLeft ? affix.Length() : 0;
+  return Slice(self, Value::Size(begin), Value::Size(begin + self.Length() - affix.Length()), {});
 }
 
 template <Side kSide>
