@@ -170,7 +170,7 @@ int Main(int argc, char** argv) {
   std::string help = "tandem --help";
   const absl::Status status = Dispatch(argc, argv, help);
   if (status.ok()) return 0;
-  spdlog::error("{}", std::string(status.message()));
+  spdlog::error("{}", std::string{status.message()});
   if (!IsUsageError(status)) return 1;
   PrintAside("See '" + help + "'.\n");
   return 2;

@@ -19,7 +19,7 @@ void ModelFlags::Declare(Flags& flags) {
 
 absl::StatusOr<Checkpoint> ModelFlags::Open() const {
   if (const absl::Status status = Validate(config); !status.ok()) {
-    return UsageError(std::string(status.message()));
+    return UsageError(std::string{status.message()});
   }
   return OpenCheckpoint(model, ConsoleProgress());
 }

@@ -149,7 +149,7 @@ class RunCommand final : public Command {
     options_.emit = Print;
     options_.interrupted = InterruptWatch::Interrupted;
     const absl::Status status = Sampler::Create(options_.sampler, tokenizer_->vocab_size()).status();
-    return status.ok() ? status : UsageError(std::string(status.message()));
+    return status.ok() ? status : UsageError(std::string{status.message()});
   }
 
   void ClearMessages() {
@@ -209,7 +209,7 @@ class RunCommand final : public Command {
       } else if (reader.interactive() && absl::IsCancelled(prompt.status())) {
         PrintAside("\nTo leave, type /exit or press Ctrl-D.\n");
       } else if (reader.interactive() && absl::IsInvalidArgument(prompt.status())) {
-        spdlog::error("{}", std::string(prompt.status().message()));  // The chat goes on without it.
+        spdlog::error("{}", std::string{prompt.status().message()});  // The chat goes on without it.
       } else {
         return prompt.status();
       }
