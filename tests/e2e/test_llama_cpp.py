@@ -24,6 +24,16 @@ AWKWARD = {
 PURE = {kind: {kind} for kind in ["F16", "BF16", "Q8_0", "Q4_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]}
 MIXED = {"Q3_K_M": {"Q3_K", "Q4_K", "Q5_K", "Q6_K"}, "Q4_K_M": {"Q4_K", "Q6_K"}}
 
+# Long enough that no few tokens decide a mean divergence.
+PROSE = (
+    "The Tesla K80 has two dies on one board, joined by a PCIe switch. When both work on the same token, "
+    "each reads half of the weights, so the answer comes sooner. My neighbour bought one last winter for "
+    "the price of a good dinner. It arrived without a fan, wrapped in old newspaper, and he spent a weekend "
+    "building a duct out of cardboard and tape. By Sunday evening the machine was louder than his vacuum "
+    "cleaner, and the cat had moved to the kitchen. He says that he does not mind, because the cellar has "
+    "never been so warm, and he has finally learnt how a computer multiplies a matrix by a vector."
+)
+
 
 def quantised_cases():
     """Every type on the architecture that has every op, and a mixed file of each. The rest are slow tests."""
@@ -46,8 +56,11 @@ def assert_fast_math_is_as_close_as_llama_cpp(tandem, llama_cpp, model, ids, die
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_float32(tandem, llama_cpp, tiny_model, dies, architecture):
-    model, ids = tiny_model(architecture), random_ids(48)
-    assert_exact(tandem, model, ids, dies, llama_cpp.logits(model, ids))
+    model, ids = tiny_model(architecture), random_ids(96)
+    exact = llama_cpp.logits(model, ids)
+    assert_exact(tandem, model, ids, dies, exact)
+    has_experts = shape_of(architecture).experts > 0
+    assert_fast_math_is_as_close_as_llama_cpp(tandem, llama_cpp, model, ids, dies, exact, has_experts)
 
 
 @pytest.mark.parametrize("case", AWKWARD)
@@ -82,10 +95,6 @@ def test_a_trained_model_quantised(tandem, llama_cpp, smollm2, tmp_path, dies, k
     """Trained activations have outliers, which fast arithmetic must survive and random ones lack."""
     model = tmp_path / "model.gguf"
     tandem("convert", smollm2, model, "--type", kind)
-    text = (
-        "The Tesla K80 has two dies on one board, joined by a PCIe switch. When both work on the same "
-        "token, each reads half of the weights, so the answer comes sooner."
-    )
-    ids = llama_cpp.tokenize(model, text)
+    ids = llama_cpp.tokenize(model, PROSE)
     exact = llama_cpp.logits(llama_cpp.expand(model, tmp_path / "expanded.gguf"), ids)
     assert_fast_math_is_as_close_as_llama_cpp(tandem, llama_cpp, model, ids, dies, exact, has_experts=False)

@@ -15,11 +15,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 STANDARD = "-std=c++17"
+MISSING_INTRINSICS = ROOT / "tools" / "checks" / "missing_intrinsics.cuh"
 
 
 def with_includes(source: Path) -> list[Path]:
     """`source` and every file of the project that it includes, directly or not."""
-    found = [source]
+    found = [source, MISSING_INTRINSICS] if source.suffix == ".cu" else [source]
     for path in found:
         for name in map(os.fsdecode, INCLUDE.findall(path.read_bytes())):
             found += [p for p in {path.parent / name, ROOT / name} if p.is_file() and p not in found]
@@ -46,7 +47,8 @@ def cuda_flags(toolkit: Path) -> list[str]:
     machine = subprocess.check_output(["g++-11", "-dumpmachine"], text=True).strip()
     headers = [f"{toolkit}/include", "/usr/include/c++/11", f"/usr/include/{machine}/c++/11"]
     target = ["--cuda-host-only", "--cuda-gpu-arch=sm_37", "-Wno-unknown-cuda-version"]
-    return [f"--cuda-path={toolkit}", *target, "-nostdinc++", *(f"-isystem{path}" for path in headers)]
+    includes = ["-nostdinc++", *(f"-isystem{path}" for path in headers), "-include", str(MISSING_INTRINSICS)]
+    return [f"--cuda-path={toolkit}", *target, *includes]
 
 
 @functools.cache
