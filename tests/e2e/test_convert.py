@@ -83,6 +83,7 @@ def test_llama_cpp_computes_what_transformers_does_from_a_folder(convert, llama_
 
 def test_a_trained_model_answers_in_llama_cpp(convert, llama_cpp, smollm2):
     flags = ["-p", "What is the capital of France?", "-n", 12, "--temp", 0, "--jinja", "-st", "-c", 256]
+    flags += ["-t", 1]
     assert "Paris" in llama_cpp.run("llama-completion", "-m", convert(smollm2, "Q4_K"), *flags).stdout
 
 
@@ -146,10 +147,11 @@ def test_the_synthetic_models_experts_are_chosen_about_evenly(llama_cpp, synthet
     letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz   "), 6000)
     text, usage = tmp_path / "text", tmp_path / "usage.gguf"
     text.write_text("".join(letters))
-    flags = ["-f", text, "-o", usage, "-c", 256, "-b", 256, "--chunks", 4, "--no-ppl"]
+    flags = ["-f", text, "-o", usage, "-c", 256, "-b", 256, "--chunks", 2, "--no-ppl", "-t", 1]
     llama_cpp.run("llama-imatrix", "-m", synthetic, *flags)
+    records = tensors(usage)
     for layer in range(4):
-        counts = tensors(usage)[f"blk.{layer}.ffn_down_exps.weight.counts"].data.ravel()
+        counts = records[f"blk.{layer}.ffn_down_exps.weight.counts"].data.ravel()
         print(f"layer {layer}: {counts.min()} to {counts.max()} uses, {counts.mean()} on average")
         assert (counts > 0).mean() > 0.95
         assert counts.max() < 5 * counts.mean()

@@ -24,6 +24,7 @@ class ScratchFolderTest : public testing::Test {
   std::string Path(const std::string& name) const { return folder_ + "/" + name; }
 
   std::string Save(const std::string& name, const std::string& bytes) const {
+    std::filesystem::remove(Path(name));  // Truncating would wait for the disk.
     std::ofstream(Path(name), std::ios::binary) << bytes;
     return Path(name);
   }
