@@ -18,9 +18,11 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
 }
 
 // The error's text, or nothing on success: EXPECT_THAT(ErrorOf(Open("x")), HasSubstr("...")).
+inline std::string ErrorOf(const absl::Status& status) { return std::string(status.message()); }
+
 template <typename T>
-std::string ErrorOf(const T& result) {
-  return std::string(StatusOf(result).message());
+std::string ErrorOf(const absl::StatusOr<T>& result) {
+  return ErrorOf(result.status());
 }
 
 }  // namespace tandem
