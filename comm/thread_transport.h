@@ -1,17 +1,15 @@
 #pragma once
 
-#include <cstddef>
-#include <memory>
-#include <vector>
-
 #include "absl/time/time.h"
 #include "comm/transport.h"
 
 namespace tandem {
 
-// Links `dies` CPU dies through shared memory. Sums are taken in rank order.
-// `max_floats` bounds one exchange, and `timeout` the wait for another die.
-std::vector<std::unique_ptr<Transport>> CreateThreadTransports(int dies, size_t max_floats,
-                                                               absl::Duration timeout);
+// Links CPU dies. Under Comm::kPeer they exchange whole buffers; under Comm::kHost, everything passes in
+// pieces through small double-buffered rings. Sums are taken in rank order. `timeout` bounds each wait.
+Transports CreateThreadTransports(Comm comm, const LinkShape& shape, absl::Duration timeout);
+
+// The memory that one end takes.
+size_t ThreadLinkBytes(Comm comm, const LinkShape& shape, int die);
 
 }  // namespace tandem

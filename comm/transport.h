@@ -1,26 +1,38 @@
 #pragma once
 
-#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "comm/link.h"
 #include "kernels/ops.h"
 
 namespace tandem {
 
-// One die's end of the link between the dies of a tensor-parallel group. Used by that die's thread,
-// except for Abort. Every die makes the same exchanges in the same order.
+// One die's end of the links of a LinkShape. Used by that die's thread, except for Abort. The dies that
+// take part in an exchange all make it, in the same order.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Queues the sum behind the die's other work.
+  // These queue the exchange behind the die's other work. A one-row all-reduce carries the tag
+  // *step.first_tag + op.barrier, which is one more than that of the one-row all-reduce before it.
   virtual absl::Status AllReduce(const AllReduceOp& op, const Step& step) = 0;
+  virtual absl::Status Send(const SendOp& op, const Step& step) = 0;
+  virtual absl::Status Receive(const ReceiveOp& op, const Step& step) = 0;
 
-  // Whether the die's kernels can do a one-row exchange themselves (ProjectOp::barrier).
+  // Whether the die's kernels can do a one-row all-reduce themselves (ProjectOp::barrier).
   virtual bool folds_into_kernels() const { return false; }
 
-  // Device memory that this end holds.
-  virtual size_t device_bytes() const { return 0; }
+  // If above 0, a prefill all-reduce goes best in pieces of this many rows, each begun when its rows are
+  // ready and running beside the die's further work, until Join.
+  virtual int overlap_rows() const { return 0; }
+  virtual absl::Status BeginAllReduce(const AllReduceOp& op, const Step& step) { return AllReduce(op, step); }
+  virtual absl::Status Join() { return absl::OkStatus(); }
+
+  // How data has travelled so far, if the transport decides that itself.
+  virtual std::string DescribeRoute() const { return ""; }
 
   // An error if an exchange has timed out or was aborted. Errors are final.
   virtual absl::Status Health() = 0;
@@ -28,5 +40,14 @@ class Transport {
   // Ends this end's waits, now and later, because another die has failed. Safe from any thread.
   virtual void Abort() = 0;
 };
+
+using Transports = std::vector<std::unique_ptr<Transport>>;  // One end per die.
+
+// `op` is an exchange.
+inline absl::Status RunExchange(Transport& transport, const Op& op, const Step& step) {
+  if (const auto* send = std::get_if<SendOp>(&op)) return transport.Send(*send, step);
+  if (const auto* receive = std::get_if<ReceiveOp>(&op)) return transport.Receive(*receive, step);
+  return transport.AllReduce(std::get<AllReduceOp>(op), step);
+}
 
 }  // namespace tandem

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/die_info.h"
 #include "kernels/footprint.h"
 #include "kernels/ops.h"
 
@@ -18,15 +18,6 @@ namespace tandem {
 enum class Math : uint8_t {
   kFast,   // May round activations, by no more than to 8 bits, where the weights are not F32.
   kExact,  // Activations and sums stay in float32.
-};
-
-enum class DieKind : uint8_t { kCpu, kCuda, kPartition };
-
-struct DieInfo {
-  DieKind kind = DieKind::kCpu;
-  std::string name;       // For people: "Tesla K80 (cuda:1)".
-  size_t free_bytes = 0;  // What this die may allocate.
-  int prefill_rows = 0;   // The prompt chunk that keeps it busy.
 };
 
 // Owns an allocation. It must not outlive its Backend.
@@ -58,6 +49,14 @@ class Backend {
   // Zeroed and aligned to 256 bytes. Host memory can be read and written by ops too.
   virtual absl::StatusOr<Memory> Allocate(size_t bytes) = 0;
   virtual absl::StatusOr<Memory> AllocateHost(size_t bytes) = 0;
+
+  // Memory for weights, which on a die that can page keeps only its first `resident_bytes` on the die.
+  virtual absl::StatusOr<Memory> AllocateWeights(size_t bytes, size_t /*resident_bytes*/) {
+    return Allocate(bytes);
+  }
+
+  // Once they are loaded, queues whatever moves them to where they will be read.
+  virtual absl::Status SettleWeights() { return absl::OkStatus(); }
 
   // Fills the zeroed Footprint::MatrixBytes at `matrix.data`, a bounded piece at a time.
   virtual absl::Status LoadMatrix(const Matrix& matrix, RowSource source) = 0;

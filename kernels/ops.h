@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <variant>
 
 #include "kernels/base/dtype.h"
@@ -40,6 +41,13 @@ struct Matrix {
   int rows = 0;
   int cols = 0;
   int count = 1;
+
+  // In decode, an op computes only these rows of each matrix, with the bits that they have in the whole
+  // product and in the same places; it leaves the other outputs alone. The range may be empty. Its ends
+  // are multiples of kRowCut, or lie at or past the last row. `data` may be in another die's memory.
+  static constexpr int kRowCut = 16;
+  int first_row = 0;
+  int end_row = std::numeric_limits<int>::max();
 };
 
 // The vector that an op multiplies by: an element-wise step folded into it.
@@ -103,7 +111,8 @@ struct ExpertsUpOp {
 struct ExpertsDownOp {
   const ExpertChoice* choices = nullptr;
   int used = 0;
-  Matrix down, shared_down;  // down.rows is the width of `out` even if it has no columns.
+  // down.rows is the width of `out`, and down's range of rows is that of both, even if it has no columns.
+  Matrix down, shared_down;
   const float* gate = nullptr;
   const float* up = nullptr;
   const float* shared_gate = nullptr;
@@ -139,7 +148,10 @@ struct AttentionOp {
   float rope_scale = 1;
   bool rope_adjacent = false;
 
-  DType cache_type = DType::kF16;  // kF16 or kF32.
+  // kF16, kF32 or kQ8_0. Under kQ8_0, head_dim is a multiple of 32 and context of 8; each 32 elements are
+  // round(x / d) as signed bytes, with d = max |x| / 127 kept as a half; and a backend may arrange the
+  // bytes of one sequence's head as it likes.
+  DType cache_type = DType::kF16;
   int context = 0;
   std::byte* k_cache = nullptr;  // [sequence][kv_heads][context][head_dim].
   std::byte* v_cache = nullptr;
@@ -188,14 +200,57 @@ struct CandidatesOp {
   int32_t* counts = nullptr;        // In host memory: [rows].
 };
 
-// x = the sum of every die's x, with the same bits on all. A Transport runs it, not a Backend.
+// The remaining ops are exchanges, which a Transport runs. `barrier` names one in errors.
+
+// x = the sum of x over the die's tensor-parallel group, with the same bits on all its dies.
 struct AllReduceOp {
   float* x = nullptr;
   int width = 0;
-  int barrier = 0;  // Counts the exchanges of one step from 0.
+  int barrier = 0;  // Counts the group's all-reduces of one step from 0.
+};
+
+// Pieces of a die's memory that travel together, as 4-byte words with their bits unchanged.
+struct Message {
+  static constexpr int kMaxPieces = 8;
+  // `runs_per_row` runs for each row of the step (0: one run in all), `width` long and `pitch` apart.
+  struct Piece {
+    float* data = nullptr;
+    int width = 0;
+    int pitch = 0;
+    int runs_per_row = 1;
+    constexpr int runs(int rows) const { return runs_per_row == 0 ? 1 : runs_per_row * rows; }
+  };
+  Piece pieces[kMaxPieces];
+  int piece_count = 0;
+
+  constexpr size_t floats(int rows) const {
+    size_t total = 0;
+    for (int i = 0; i < piece_count; ++i)
+      total += static_cast<size_t>(pieces[i].runs(rows)) * pieces[i].width;
+    return total;
+  }
+};
+
+// Messages from one die to another arrive in order. The two ends agree on all but `data` and `pitch`.
+// A send may wait for its receive, so two dies never send to each other at once.
+struct SendOp {
+  Message message;
+  int to = 0;
+  int barrier = 0;
+};
+
+struct ReceiveOp {
+  Message message;
+  int from = 0;
+  int barrier = 0;
 };
 
 using Op = std::variant<ProjectOp, ExpertsUpOp, ExpertsDownOp, AttentionOp, DeltaOp, ClearOp, CandidatesOp,
-                        AllReduceOp>;
+                        AllReduceOp, SendOp, ReceiveOp>;
+
+constexpr bool IsExchange(const Op& op) {
+  return std::holds_alternative<AllReduceOp>(op) || std::holds_alternative<SendOp>(op) ||
+         std::holds_alternative<ReceiveOp>(op);
+}
 
 }  // namespace tandem

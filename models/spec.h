@@ -22,6 +22,7 @@ struct Axis {
   std::string name;
   int units = 0;
   int preferred_step = 1;  // Cut at multiples of this if every die still gets a share.
+  int layer = kAbsent;     // Absent for the head's.
 };
 
 // How one dimension of a tensor lies along an axis: `repeats` runs, each with `width` elements for

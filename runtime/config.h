@@ -9,14 +9,16 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "comm/link.h"
 #include "kernels/backend.h"
 #include "kernels/base/dtype.h"
 
 namespace tandem {
 
-enum class Scheme : uint8_t { kAuto, kTp, kSingle };
-enum class Comm : uint8_t { kAuto, kNccl, kPeer, kNone };  // kNone: one die has nobody to talk to.
+enum class Scheme : uint8_t { kAuto, kTp, kStream, kLayer, kSingle };
 enum class Graphs : uint8_t { kAuto, kWhole, kFragments, kOff };
+
+enum class MemoryKind : uint8_t { kDevice, kManaged };
 
 struct DieSelection {
   std::optional<DieKind> kind;  // Empty: auto.
@@ -42,6 +44,12 @@ struct RunConfig {
   int sequences = 1;        // Sequences that can be decoded together.
   int threads = 0;          // Host threads in all. 0: one per processor.
   double timeout_s = 30;    // How long one die may wait for another.
+
+  int tp_size = 0;                     // Dies per tensor-parallel group. 0: 2 for an even number, else all.
+  std::vector<double> layer_split;     // Each stage's share of the layers. Empty: by free memory.
+  std::optional<double> stream_share;  // Of the rows, for the helping die. Empty: measured at start-up.
+  MemoryKind memory = MemoryKind::kDevice;
+  size_t die_memory = 0;  // A cap in bytes on all that one die holds. 0: none.
 };
 
 // An engine flag, without its dashes.
@@ -63,6 +71,7 @@ std::string_view ToString(Scheme scheme);
 std::string_view ToString(Comm comm);
 std::string_view ToString(Graphs graphs);
 std::string_view ToString(Math math);
+std::string_view ToString(MemoryKind memory);
 std::string_view ToString(DieKind kind);  // "cpu", "cuda" or "partition".
 
 }  // namespace tandem

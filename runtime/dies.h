@@ -1,24 +1,28 @@
-// Turns the settings into backends and transports, and is the only part that knows their kinds.
+// Turns `--dies` into backends.
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "comm/transport.h"
+#include "comm/cuda/transports.h"
 #include "kernels/backend.h"
-#include "runtime/plan/program.h"
+#include "models/spec.h"
+#include "runtime/config.h"
+#include "runtime/hooks.h"
+#include "runtime/plan/planner.h"
 
 namespace tandem {
 
-// Settles the dies, scheme, graphs and threads in `config`, logging each choice, and opens the dies that
-// the scheme uses. kUnavailable means that this machine or this build lacks what was asked for.
-absl::StatusOr<std::vector<std::unique_ptr<Backend>>> OpenDies(RunConfig& config, size_t weight_bytes);
+struct Dies {
+  std::vector<std::unique_ptr<Backend>> backends;  // In the order of their places: a board's dies adjoin.
+  std::unique_ptr<PeerAccess> peer_access;         // Null for CPU dies.
+  Machine machine;
+};
 
-// Settles config.comm likewise. Gives one end per die, or none for a single die.
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> LinkDies(RunConfig& config,
-                                                                 const std::vector<Backend*>& dies, int width,
-                                                                 int max_rows);
+// Settles config.dies and config.threads, logging each choice, opens the dies (only the first under the
+// scheme `single`), and tries peer access between them. kUnavailable means that this machine or this
+// build lacks what was asked for.
+absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Hooks& hooks = {});
 
 }  // namespace tandem

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "kernels/base/token.h"
 #include "models/checkpoint.h"
 #include "runtime/config.h"
+#include "runtime/hooks.h"
 
 namespace tandem {
 
@@ -21,6 +23,7 @@ struct DieUsage {
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;  // KV cache and recurrent state, for all sequences.
   size_t work_bytes = 0;   // Activations, scratch and the transport's buffers.
+  size_t total_bytes = 0;  // With the driver's and the libraries' own, as planned.
 };
 
 struct EngineInfo {
@@ -28,6 +31,8 @@ struct EngineInfo {
   std::vector<DieUsage> dies;
   int vocabulary = 0;
   size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
+  std::string route;           // How exchanges travel, where the transport decides that itself (NCCL).
+  std::optional<double> migration_ms;  // Moving managed weights to the dies at start-up.
 };
 
 // What the model expects next: `candidates` or `logits`, as was asked for.
@@ -51,7 +56,8 @@ class Engine {
 
   // Logs what each `auto` chose, and why. The engine does not refer to `checkpoint` afterwards.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const Checkpoint& checkpoint, const RunConfig& config,
-                                                        const Progress& progress = {});
+                                                        const Progress& progress = {},
+                                                        const Hooks& hooks = {});
   virtual ~Engine() = default;
 
   virtual const EngineInfo& info() const = 0;

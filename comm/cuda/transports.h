@@ -11,18 +11,30 @@
 
 namespace tandem {
 
-struct LinkOptions {
-  int width = 0;  // Floats per row of an exchange.
-  int max_rows = 0;
-  absl::Duration timeout;
+// Peer access between GPUs, for as long as this lives. It must outlive every use of it.
+class PeerAccess {
+ public:
+  virtual ~PeerAccess() = default;
+
+  // Why dies cannot use each other's memory: kUnavailable if the driver offers no access in some direction,
+  // kDataLoss if it does but data did not arrive intact. Nothing stays enabled then.
+  virtual const absl::Status& status() const = 0;
 };
 
-// Kernels write straight into the other dies' memory. kUnavailable if the dies have no peer access.
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> CreatePeerTransports(
-    const std::vector<Backend*>& dies, const LinkOptions& options);
+// Queries and enables access along each route, then sends changing patterns over it by copy and, if
+// `by_kernel`, by kernels' stores and loads, within a deadline.
+absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Backend*>& dies,
+                                                          const std::vector<Route>& routes,
+                                                          bool by_kernel = true);
 
-// NCCL's all-reduce. kUnavailable if the library cannot be loaded, or is too old for these dies.
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> CreateNcclTransports(
-    const std::vector<Backend*>& dies, const LinkOptions& options);
+// Every direction in which dies exchange data under `shape`, and its reverse.
+std::vector<Route> AllRoutes(const LinkShape& shape);
+
+// `peer_access` is PeerAccess::status for AllRoutes(shape). Without it, Comm::kPeer is refused and NCCL is
+// told not to try. kUnavailable also if NCCL cannot be loaded, or is too old for these dies. The ends are
+// destroyed on their dies' threads, all at once, and before the dies.
+absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Backend*>& dies,
+                                               const LinkShape& shape, const absl::Status& peer_access,
+                                               absl::Duration timeout);
 
 }  // namespace tandem

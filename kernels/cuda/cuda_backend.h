@@ -16,8 +16,9 @@ struct GpuInfo {
   std::string name;
   int capability = 0;  // 37 for a K80.
   size_t total_bytes = 0;
-  int board = 0;          // Dies of one board have the same number.
-  bool has_code = false;  // Whether this build has kernels that it can run.
+  int board = 0;            // Dies of one board have the same number.
+  std::string pci_address;  // "0000:04:00.0".
+  bool has_code = false;    // Whether this build has kernels that it can run.
 };
 
 // kUnavailable, with the reason, if there is no driver or no GPU.
@@ -28,6 +29,7 @@ struct CudaOptions {
   bool partition = false;  // Make two dies of disjoint multiprocessors of the one device.
   int partition_sms = 0;   // Multiprocessors in each; 0 is half of them.
   Math math = Math::kFast;
+  bool managed = false;  // Weights go in unified memory.
 };
 
 absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const CudaOptions& options);

@@ -72,6 +72,7 @@ void SpecBuilder::Require(bool holds, const std::string& fault) {
 }
 
 void SpecBuilder::EnterLayer(int layer) {
+  layer_ = layer;
   prefix_ = layer == kAbsent ? "" : absl::StrCat("blk.", layer, ".");
 }
 
@@ -80,7 +81,7 @@ bool SpecBuilder::HasTensor(const std::string& name) const {
 }
 
 AxisId SpecBuilder::AddAxis(const std::string& name, int units, int preferred_step) {
-  spec_.axes.push_back({name, units, preferred_step});
+  spec_.axes.push_back({name, units, preferred_step, layer_});
   return static_cast<AxisId>(spec_.axes.size()) - 1;
 }
 

@@ -51,6 +51,7 @@ class SpecBuilder {
 
   const Checkpoint& checkpoint_;
   ModelSpec spec_;
+  int layer_ = kAbsent;
   std::string prefix_;
   int layers_ = 0;
   absl::Status status_;

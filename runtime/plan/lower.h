@@ -1,22 +1,33 @@
-// The forward pass: turns a model's layers into one die's ops. It touches no device.
+// The forward pass: turns a model's layers into each die's ops. It touches no device.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
+#include "comm/link.h"
 #include "kernels/footprint.h"
 #include "runtime/plan/program.h"
 
 namespace tandem {
 
-// Lays the buffers out from `addresses`. Called without any, it gives the same Program::bytes, which is
-// how the caller learns what to allocate.
-Program Lower(const ModelSpec& spec, const Placement& placement, int die, const Capacity& capacity,
-              const Footprint& footprint, const Regions<std::byte*>& addresses = {});
+// One Program per die, with its buffers laid out from `addresses`. Called without any, it gives the same
+// Program::bytes, which is how the caller learns what to allocate. Neither those nor the addresses of
+// weights and caches depend on the values in Arrangement::streaming.
+std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
+                           const Footprint& footprint,
+                           const std::vector<Regions<std::byte*>>& addresses = {});
+
+// The links that those programs need. Under streaming, enough for any share.
+LinkShape LinksOf(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
+                  const std::vector<Program>& programs);
 
 // Folds each all-reduce into the op that produces its input, where there is one.
 std::vector<Op> FoldExchanges(const std::vector<Op>& ops);
 
-// Whether the die waits for the others in this op.
+// Whether the op is an exchange or has one folded in.
 bool IsBarrier(const Op& op);
+
+// The matrices' bytes, as in the file, that the op reads for one token: chosen experts and its rows only.
+size_t WeightBytes(const Op& op);
 
 }  // namespace tandem

@@ -54,8 +54,13 @@ struct WeightLoad {
 };
 
 struct Program {
-  std::vector<Op> layers;  // From the embedding in the residual to the last layer's output there.
-  int barriers = 0;
+  // From the residual that the host or the stage before gives, to the one that this stage leaves or sends.
+  std::vector<Op> prefill;
+  // The same for decode, followed by the head and the candidates. Under streaming it also has the die's
+  // part of the other die's ops.
+  std::vector<Op> decode;
+  bool takes_embedding = false;
+  int all_reduces = 0;
 
   ProjectOp head;  // Residual to this die's logits. No targets if it has no share of the vocabulary.
   CandidatesOp candidates;
@@ -67,7 +72,6 @@ struct Program {
 
   std::vector<WeightLoad> loads;
   Regions<size_t> bytes;
-  size_t bytes_per_token = 0;  // Weights that one decoded token reads.
 };
 
 }  // namespace tandem

@@ -1,0 +1,26 @@
+// What the planner knows of a die. It may be a real one, or a profile of a card that is not here.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace tandem {
+
+enum class DieKind : uint8_t { kCpu, kCuda, kPartition };
+
+struct DieInfo {
+  DieKind kind = DieKind::kCpu;
+  std::string name;           // For people: "Tesla K80 (cuda:1)".
+  size_t free_bytes = 0;      // What other programs have left, before `overhead_bytes`.
+  size_t overhead_bytes = 0;  // What the driver's context, cuBLAS and loading take, whatever the model.
+  bool can_page = false;      // Managed memory may exceed the die's.
+  int prefill_rows = 0;       // The prompt chunk that keeps it busy.
+
+  // Rough rates from the die's attributes, for predictions.
+  double read_gb_per_s = 0;  // Of a matvec.
+  double launch_us = 0;      // Added by each op.
+  double prefill_tflops = 0;
+};
+
+}  // namespace tandem

@@ -1,0 +1,25 @@
+// Ways into an engine, for tests that watch it or make it fail. All may be left empty.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "comm/transport.h"
+#include "kernels/ops.h"
+
+namespace tandem {
+
+struct Hooks {
+  // Called on the die's thread before each op is queued; for an op in a graph, only when it is captured.
+  std::function<void(int die, const Op& op, const Step& step)> before_op;
+
+  // Replaces each end of a new transport, before its trial.
+  std::function<std::unique_ptr<Transport>(Comm comm, int die, std::unique_ptr<Transport> end)>
+      wrap_transport;
+
+  // False over a stand-in for CUDA that runs no kernels. Start-up makes all the same calls, but does not
+  // look at what kernels should have written.
+  bool kernels_run = true;
+};
+
+}  // namespace tandem

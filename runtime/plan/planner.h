@@ -1,0 +1,58 @@
+// Chooses how a model lies on its dies and counts what that takes, before anything is allocated. It
+// touches no device, so a plan for a K80 can be made anywhere.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "comm/link.h"
+#include "kernels/die_info.h"
+#include "kernels/footprint.h"
+#include "runtime/plan/program.h"
+
+namespace tandem {
+
+// The dies that `--dies` names, all of one kind.
+struct Machine {
+  std::vector<DieInfo> dies;
+  const Footprint* footprint = nullptr;
+  absl::Status peer_access;  // Why the dies cannot use each other's memory, if they cannot.
+};
+
+struct DiePlan {
+  size_t weight_bytes = 0;
+  size_t paged_bytes = 0;  // The part of the weights that stays in host memory, under --memory managed.
+  size_t cache_bytes = 0;  // KV cache and recurrent state.
+  size_t work_bytes = 0;
+  size_t link_bytes = 0;  // Enough for any transport of Plan::comms.
+  size_t overhead_bytes = 0;
+  size_t total_bytes = 0;     // All of these that are on the die.
+  size_t capacity_bytes = 0;  // Its free memory, or --die-memory if that is less.
+};
+
+struct Plan {
+  // With scheme, tp_size, layer_split, context, chunk and kv settled. comm, graphs and stream_share are left
+  // as they were given, since the engine settles them by trial.
+  RunConfig config;
+  std::vector<std::string> choices;  // What each `auto` chose and why, as "--scheme tp (reason)".
+  std::vector<Comm> comms;           // The transports to try, best first. Empty for one die.
+
+  Arrangement arrangement;  // Under `--stream-share auto`, with the predicted share.
+  Capacity capacity;
+  LinkShape links;
+  std::vector<DiePlan> dies;  // The first so many of Machine::dies.
+
+  absl::Status fit;  // kResourceExhausted, with the bytes needed and the largest --ctx that fits, or OK.
+  size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
+  int barriers_per_token = 0;
+  double predicted_ms = 0;
+  double predicted_prefill_tokens_per_s = 0;
+};
+
+// `config.dies` is not auto. An error means settings that cannot work on this machine or with this model;
+// a model that is only too large still gets a plan.
+absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine);
+
+}  // namespace tandem
