@@ -16,6 +16,19 @@ constexpr int kMinSpanPositions = 256;
 
 int SpanPositions(int length) { return RoundUp(CeilDiv(length, kMaxSpans), kMinSpanPositions); }
 
+CacheBlock RoundToBlock(const float* x) {
+  float max = 0;
+  for (int i = 0; i < CacheBlock::kElements; ++i) {
+    if (std::isnan(x[i]) || std::fabs(x[i]) > max) max = std::fabs(x[i]);  // A NaN stays, and must show.
+  }
+  const float step = max / 127;
+  CacheBlock block = {FloatToHalf(step), {}};
+  if (!std::isnormal(step)) return block;
+  for (int i = 0; i < CacheBlock::kElements; ++i)
+    block.codes[i] = static_cast<int8_t>(std::lrint(x[i] / step));
+  return block;
+}
+
 class Attention {
  public:
   Attention(Scratch& scratch, const AttentionOp& op, Phase phase, int rows)
@@ -66,6 +79,9 @@ class Attention {
   void StoreInCache(const float* head, std::byte* cache) const {
     if (op_.cache_type == DType::kF32) {
       std::copy_n(head, op_.head_dim, reinterpret_cast<float*>(cache));
+    } else if (op_.cache_type == DType::kQ8_0) {
+      auto* block = reinterpret_cast<CacheBlock*>(cache);
+      for (int i = 0; i < op_.head_dim; i += CacheBlock::kElements) *block++ = RoundToBlock(head + i);
     } else {
       std::transform(head, head + op_.head_dim, reinterpret_cast<uint16_t*>(cache), FloatToHalf);
     }
@@ -184,6 +200,11 @@ absl::Status Run(const AttentionOp& op, const Context& context) {
     return absl::UnimplementedError(
         absl::StrFormat("this model's attention heads are %d wide; CPU dies run models with up to %d",
                         op.head_dim, kMaxHeadDim));
+  }
+  if (op.cache_type == DType::kQ8_0 && op.head_dim % CacheBlock::kElements != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a q8_0 cache needs attention heads that are a multiple of %d wide, not %d; use --kv f16",
+        CacheBlock::kElements, op.head_dim));
   }
   for (int row = 0; row < context.step.rows; ++row) {
     const int position = context.step.row_info[row].position;

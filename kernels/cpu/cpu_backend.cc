@@ -24,6 +24,8 @@ absl::Status RefuseBarrier(int barrier) {
 }
 
 absl::Status Run(const AllReduceOp& /*op*/, const Context& /*context*/) { return RefuseBarrier(0); }
+absl::Status Run(const SendOp& /*op*/, const Context& /*context*/) { return RefuseBarrier(0); }
+absl::Status Run(const ReceiveOp& /*op*/, const Context& /*context*/) { return RefuseBarrier(0); }
 
 absl::Status Run(const ClearOp& op, const Context& context) {
   std::fill_n(op.x, static_cast<size_t>(op.width) * context.step.rows, 0.0F);
@@ -34,6 +36,13 @@ namespace {
 
 constexpr int kPrefillRows = 256;
 constexpr size_t kLoadPieceBytes = size_t{256} << 10;
+
+// Round figures for predictions, not measurements. Memory, which the dies share, caps the rate of reading.
+constexpr double kThreadGbPerS = 4;
+constexpr double kMemoryGbPerS = 60;
+constexpr double kThreadTflops = 0.05;
+constexpr double kOpUs = 1;
+constexpr double kOpUsPerExtraThread = 0.2;
 
 struct Build {
   const char* name;
@@ -66,6 +75,9 @@ class CpuBackend final : public Backend {
                                  options.threads == 1 ? "" : "s");
     info_.free_bytes = AvailableMemoryBytes() / options.dies;
     info_.prefill_rows = kPrefillRows;
+    info_.read_gb_per_s = std::min(kThreadGbPerS * options.threads, kMemoryGbPerS / options.dies);
+    info_.launch_us = kOpUs + kOpUsPerExtraThread * (options.threads - 1);
+    info_.prefill_tflops = kThreadTflops * options.threads;
   }
 
   absl::Status Start(int threads) { return pool_.Start(threads); }

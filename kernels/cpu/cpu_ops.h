@@ -57,6 +57,8 @@ absl::Status Run(const DeltaOp& op, const Context& context);
 absl::Status Run(const ClearOp& op, const Context& context);
 absl::Status Run(const CandidatesOp& op, const Context& context);
 absl::Status Run(const AllReduceOp& op, const Context& context);
+absl::Status Run(const SendOp& op, const Context& context);
+absl::Status Run(const ReceiveOp& op, const Context& context);
 
 size_t ScratchBytes(const ProjectOp& op, Phase phase, int rows);
 size_t ScratchBytes(const ExpertsUpOp& op, Phase phase, int rows);

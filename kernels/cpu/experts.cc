@@ -104,25 +104,31 @@ absl::Status Run(const ExpertsUpOp& op, const Context& context) {
     input.Serve(matrix, context.math);
   input.Fill(context, op.input);
 
-  // Items alternate between gate and up. The shared expert, which has every token, goes first.
-  const RowPieces shared(op.shared_gate.rows, context.pool.threads(), 2);
-  const RowPieces routed(op.gate.rows, context.pool.threads(), 2 * groups.count);
-  context.pool.For(2 * (shared.count + groups.count * routed.count), [&](int item) {
-    const bool up = item % 2 != 0;
-    const int piece = item / 2;
-    if (piece < shared.count) {
+  // Items are pieces of gate, then of up. The shared expert, which has every token, goes first.
+  const int threads = context.pool.threads();
+  const RowPieces shared[] = {{op.shared_gate, threads, 2}, {op.shared_up, threads, 2}};
+  const RowPieces routed[] = {{op.gate, threads, 2 * groups.count}, {op.up, threads, 2 * groups.count}};
+  const int shared_items = shared[0].count + shared[1].count;
+  const int group_items = routed[0].count + routed[1].count;
+  context.pool.For(shared_items + groups.count * group_items, [&](int item) {
+    if (item < shared_items) {
+      const bool up = item >= shared[0].count;
       const Product product = input.Times(up ? op.shared_up : op.shared_gate, 0, context.math,
                                           up ? op.shared_up_out : op.shared_gate_out);
-      context.kernels.multiply(shared.Narrow(product, piece));
+      context.kernels.multiply(up ? shared[1].Narrow(product, item - shared[0].count)
+                                  : shared[0].Narrow(product, item));
       return;
     }
-    const int group = (piece - shared.count) / routed.count;
+    const int group = (item - shared_items) / group_items;
+    const int piece = (item - shared_items) % group_items;
+    const bool up = piece >= routed[0].count;
     Product product =
         input.Times(up ? op.up : op.gate, groups.experts[group], context.math, up ? op.up_out : op.gate_out);
     product.tokens = groups.size(group);
     product.inputs.index = groups.rows + groups.starts[group];
     product.outputs.index = groups.choices + groups.starts[group];
-    context.kernels.multiply(routed.Narrow(product, (piece - shared.count) % routed.count));
+    context.kernels.multiply(up ? routed[1].Narrow(product, piece - routed[0].count)
+                                : routed[0].Narrow(product, piece));
   });
   return absl::OkStatus();
 }
@@ -149,10 +155,13 @@ absl::Status Run(const ExpertsDownOp& op, const Context& context) {
   buffers.shared.Fill(context, [&](size_t row, float* out) {
     activate(op.shared_gate, op.shared_up, op.shared_down.cols, row, Sigmoid(op.shared_logit[row]), out);
   });
-  if (!op.accumulate) RETURN_IF_ERROR(Run(ClearOp{op.out, op.down.rows}, context));
 
+  const RowPieces pieces(op.down, context.pool.threads(), 2);
+  for (int row = 0; row < context.step.rows && !op.accumulate; ++row) {
+    float* out = op.out + static_cast<size_t>(row) * op.down.rows;
+    std::fill(out + pieces.first_row, out + pieces.end_row, 0.0F);
+  }
   // A thread takes some outputs through all the experts, so none is summed by two.
-  const RowPieces pieces(op.down.rows, context.pool.threads(), 2);
   context.pool.For(pieces.count, [&](int piece) {
     const auto add = [&](Product product) {
       product.accumulate = true;

@@ -42,6 +42,14 @@ struct Product {
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kHeadPadding = 8;  // Floats in the widest vector.
 
+// 32 elements of a kQ8_0 cache: x[i] is about scale * codes[i].
+struct CacheBlock {
+  static constexpr int kElements = 32;
+  uint16_t scale;  // A half.
+  int8_t codes[kElements];
+};
+static_assert(sizeof(CacheBlock) == RowBytes(DType::kQ8_0, CacheBlock::kElements));
+
 // One query's attention to positions before `end`. `q` and `sum` are padded to kHeadPadding.
 struct Query {
   const float* q;

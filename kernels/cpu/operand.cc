@@ -6,6 +6,7 @@ namespace tandem::cpu {
 namespace {
 
 constexpr int kLineFloats = 16;
+static_assert(Matrix::kRowCut % kPanelRows == 0, "a range of rows must start a panel");
 
 void ComputeInput(const Kernels& kernels, const Input& input, size_t row, int cols, float* out) {
   const float* x = input.x + row * cols;
@@ -74,14 +75,17 @@ Product Operand::Times(const Matrix& matrix, int expert, Math math, float* out) 
 }
 
 // Several pieces per thread even out their speeds; long pieces keep the prefetchers streaming.
-RowPieces::RowPieces(int rows, int threads, int sharers)
-    : rows_each(RoundUp(CeilDiv(std::max(rows, 1), CeilDiv(4 * threads, sharers)), kLineFloats)),
-      count(CeilDiv(rows, rows_each)) {}
+RowPieces::RowPieces(const Matrix& matrix, int threads, int sharers)
+    : first_row(std::min(matrix.first_row, matrix.rows)),
+      end_row(std::clamp(matrix.end_row, first_row, matrix.rows)),
+      rows_each(
+          RoundUp(CeilDiv(std::max(end_row - first_row, 1), CeilDiv(4 * threads, sharers)), kLineFloats)),
+      count(CeilDiv(end_row - first_row, rows_each)) {}
 
 Product RowPieces::Narrow(Product product, int piece) const {
-  const int first = piece * rows_each;
+  const int first = first_row + piece * rows_each;
   product.panels += first / kPanelRows * PanelBytes(product.type, product.cols);
-  product.rows = std::min(rows_each, product.rows - first);
+  product.rows = std::min(rows_each, end_row - first);
   product.outputs.start += first * sizeof(float);
   if (product.bias != nullptr) product.bias += first;
   return product;

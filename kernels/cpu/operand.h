@@ -38,14 +38,16 @@ class Operand {
   bool round_ = false;
 };
 
-// Cuts `rows` matrix rows into pieces for threads to claim.
+// Cuts the range of rows that a matrix names into pieces for threads to claim.
 struct RowPieces {
   // `sharers` is how many such matrices the threads have before them in one loop.
-  RowPieces(int rows, int threads, int sharers = 1);
+  RowPieces(const Matrix& matrix, int threads, int sharers = 1);
 
   // The part of `product` that lies in one piece.
   Product Narrow(Product product, int piece) const;
 
+  int first_row;
+  int end_row;
   int rows_each;
   int count;
 };

@@ -15,7 +15,7 @@ absl::Status Run(const ProjectOp& op, const Context& context) {
   Scratch scratch(context.step.scratch);
   Operand input(scratch, context.step.rows, op.targets[0].matrix.cols);
   const auto pieces_of = [&](int target) {
-    return RowPieces(op.targets[target].matrix.rows, context.pool.threads());
+    return RowPieces(op.targets[target].matrix, context.pool.threads());
   };
   int first_item[ProjectOp::kMaxTargets + 1] = {};
   for (int i = 0; i < op.target_count; ++i) {

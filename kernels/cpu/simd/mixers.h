@@ -28,6 +28,12 @@ TANDEM_INLINE Floats DotRows(const float* rows, const float* x, size_t width) {
   return SumEach(sums);
 }
 
+// The loop has a fixed length and no aliases, so compilers vectorise it at -O2.
+TANDEM_INLINE void ExpandCodes(CacheBlock from, float* __restrict out) {
+  const float scale = HalfToFloat(from.scale);
+  for (int i = 0; i < CacheBlock::kElements; ++i) out[i] = scale * static_cast<float>(from.codes[i]);
+}
+
 // Fills `block` with `count` rows of a cache, and zeros up to whole vectors in both directions.
 inline void ExpandBlock(const QueryGroup& group, const std::byte* cache, int first, int count, size_t width,
                         float* block) {
@@ -35,6 +41,9 @@ inline void ExpandBlock(const QueryGroup& group, const std::byte* cache, int fir
   for (int row = first; row < first + count; ++row, block += width) {
     if (group.cache_type == DType::kF32) {
       std::memcpy(block, cache + row * dim * sizeof(float), dim * sizeof(float));
+    } else if (group.cache_type == DType::kQ8_0) {
+      const CacheBlock* from = reinterpret_cast<const CacheBlock*>(cache) + row * dim / CacheBlock::kElements;
+      for (size_t i = 0; i < dim; i += CacheBlock::kElements) ExpandCodes(*from++, block + i);
     } else {
       const uint16_t* halves = reinterpret_cast<const uint16_t*>(cache) + row * dim;
       size_t i = 0;
