@@ -3,7 +3,9 @@ tandem_library(base SOURCES base/*.cc
         absl::flat_hash_map absl::flat_hash_set absl::cleanup spdlog::spdlog Threads::Threads)
 tandem_library(quant SOURCES quant/*.cc LINKS tandem_base)
 add_subdirectory(cpu)
+# What a GPU needs in memory is plain arithmetic, so every build can plan for one.
+tandem_library(cuda_footprint SOURCES cuda/scratch.cc LINKS tandem_base)
 if(TANDEM_HAS_CUDA)
-  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu LINKS tandem_base)
+  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu EXCEPT cuda/scratch.cc LINKS tandem_cuda_footprint)
   target_link_libraries(tandem_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -6,32 +6,43 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "kernels/base/status.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kMaxDies = 16;
+constexpr int kMaxDies = RunConfig::kMaxDies;
 constexpr int kMaxContext = 1 << 24;
 constexpr int kMaxChunk = 8192;
 constexpr int kMaxThreads = 1024;
 constexpr double kMaxTimeoutSeconds = 86400;
+constexpr double kMaxLayerShare = 1e9;
+constexpr double kMaxDieBytes = 0x1p50;
 
 template <typename T>
 using Name = std::pair<T, std::string_view>;
 
-constexpr Name<Scheme> kSchemes[] = {
-    {Scheme::kAuto, "auto"}, {Scheme::kTp, "tp"}, {Scheme::kSingle, "single"}};
-constexpr Name<Comm> kComms[] = {{Comm::kAuto, "auto"}, {Comm::kNccl, "nccl"}, {Comm::kPeer, "peer"}};
+constexpr Name<Scheme> kSchemes[] = {{Scheme::kAuto, "auto"},
+                                     {Scheme::kTp, "tp"},
+                                     {Scheme::kStream, "stream"},
+                                     {Scheme::kLayer, "layer"},
+                                     {Scheme::kSingle, "single"}};
+constexpr Name<Comm> kComms[] = {
+    {Comm::kAuto, "auto"}, {Comm::kNccl, "nccl"}, {Comm::kNcclSendRecv, "nccl-sendrecv"},
+    {Comm::kPeer, "peer"}, {Comm::kCopy, "copy"}, {Comm::kHost, "host"}};
 constexpr Name<Graphs> kGraphs[] = {{Graphs::kAuto, "auto"},
                                     {Graphs::kWhole, "whole"},
                                     {Graphs::kFragments, "fragments"},
                                     {Graphs::kOff, "off"}};
 constexpr Name<Math> kMaths[] = {{Math::kFast, "fast"}, {Math::kExact, "exact"}};
-constexpr Name<DType> kCacheTypes[] = {{DType::kF16, "f16"}, {DType::kF32, "f32"}};
+constexpr Name<DType> kCacheTypes[] = {{DType::kF16, "f16"}, {DType::kQ8_0, "q8_0"}, {DType::kF32, "f32"}};
+constexpr Name<MemoryKind> kMemoryKinds[] = {{MemoryKind::kDevice, "device"},
+                                             {MemoryKind::kManaged, "managed"}};
 constexpr Name<DieKind> kDieKinds[] = {
     {DieKind::kCpu, "cpu"}, {DieKind::kCuda, "cuda"}, {DieKind::kPartition, "partition"}};
 
@@ -76,6 +87,54 @@ std::string ParseSeconds(const std::string& text, double& field) {
   return "";
 }
 
+std::string ParseStreamShare(const std::string& text, std::optional<double>& field) {
+  double value = 0;
+  if (text == "auto") {
+    field.reset();
+  } else if (absl::SimpleAtod(text, &value) && value >= 0 && value <= 1) {
+    field = value;
+  } else {
+    return "auto, or a fraction from 0 to 1";
+  }
+  return "";
+}
+
+bool AreShares(const std::vector<double>& shares) {
+  return shares.size() <= kMaxDies &&
+         std::all_of(shares.begin(), shares.end(),
+                     [](double one) { return one >= 0 && one <= kMaxLayerShare; }) &&
+         std::any_of(shares.begin(), shares.end(), [](double one) { return one > 0; });
+}
+
+std::string ParseLayerSplit(const std::string& text, std::vector<double>& field) {
+  const std::vector<std::string> parts = absl::StrSplit(text, ',');
+  std::vector<double> shares;
+  bool valid = true;
+  for (const std::string& part : parts) valid &= absl::SimpleAtod(part, &shares.emplace_back());
+  if (!valid || !AreShares(shares)) {
+    return absl::StrCat("one share for each of up to ", kMaxDies,
+                        " stages, as 3,1: none negative, and not all 0");
+  }
+  field = std::move(shares);
+  return "";
+}
+
+std::string ParseBytes(const std::string& text, size_t& field) {
+  // "b" comes last, since every unit ends in it.
+  constexpr Name<double> kUnits[] = {{0x1p10, "kib"}, {0x1p20, "mib"}, {0x1p30, "gib"},
+                                     {0x1p40, "tib"}, {1e3, "kb"},     {1e6, "mb"},
+                                     {1e9, "gb"},     {1e12, "tb"},    {1, "b"}};
+  for (const auto& [unit, name] : kUnits) {
+    if (!absl::EndsWith(text, std::string(name))) continue;
+    double count = 0;
+    if (!absl::SimpleAtod(text.substr(0, text.size() - name.size()), &count)) break;
+    if (!(count * unit >= 1 && count * unit <= kMaxDieBytes)) break;
+    field = static_cast<size_t>(count * unit);
+    return "";
+  }
+  return "a size above 0 with its unit, as 11441MiB or 8GiB";
+}
+
 std::string ParseDies(const std::string& text, DieSelection& field) {
   const std::vector<std::string> parts = absl::StrSplit(text, ':');
   DieSelection dies;
@@ -108,15 +167,28 @@ struct Option {
 constexpr Option kOptions[] = {
     {{"dies", "auto; cuda:0,1 (GPUs); split:0[:SMS] (two partitions of one GPU); cpu:N (host dies)"},
      [](const std::string& text, RunConfig& config) { return ParseDies(text, config.dies); }},
-    {{"scheme", "auto; tp (every layer cut over all dies); single (the first die alone)"},
+    {{"scheme",
+      "auto; tp (every layer cut over a group of dies); stream (each of two dies also computes with the "
+      "other's weights); layer (whole layers, in stages); single (the first die alone)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kSchemes, config.scheme); }},
-    {{"comm", "auto; peer (direct writes between dies); nccl (NCCL's all-reduce)"},
+    {{"comm",
+      "auto; peer (direct writes between dies); nccl (NCCL's all-reduce); nccl-sendrecv (its grouped send "
+      "and receive); copy (peer copies and events); host (through host memory)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kComms, config.comm); }},
     {{"graphs", "auto; whole (one CUDA graph per token); fragments (one between barriers); off"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kGraphs, config.graphs); }},
+    {{"tp-size",
+      "Dies per tensor-parallel group; groups form a pipeline. Default: 2 for an even number, else all"},
+     [](const std::string& text, RunConfig& config) {
+       return ParseCount(text, 1, kMaxDies, config.tp_size);
+     }},
+    {{"layer-split", "Each stage's share of the layers, as 3,1. Default: by free memory"},
+     [](const std::string& text, RunConfig& config) { return ParseLayerSplit(text, config.layer_split); }},
+    {{"stream-share", "auto; or the fraction of rows that the helping die computes, 0 to 1"},
+     [](const std::string& text, RunConfig& config) { return ParseStreamShare(text, config.stream_share); }},
     {{"math", "fast; exact (activations, sums and caches in float32)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kMaths, config.math); }},
-    {{"kv", "Type of the KV cache: f16; f32 (the default under --math exact)"},
+    {{"kv", "Type of the KV cache: f16; q8_0; f32 (the default under --math exact)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kCacheTypes, config.kv); }},
     {{"ctx", "Tokens per sequence. Default: the model's own, cut to what fits and to 32768"},
      [](const std::string& text, RunConfig& config) {
@@ -124,6 +196,10 @@ constexpr Option kOptions[] = {
      }},
     {{"chunk", "Prompt tokens per pass. Default: what suits the dies"},
      [](const std::string& text, RunConfig& config) { return ParseCount(text, 1, kMaxChunk, config.chunk); }},
+    {{"memory", "device; managed (weights in unified memory, which a newer card can page)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kMemoryKinds, config.memory); }},
+    {{"die-memory", "A cap on all that one die holds, as 11441MiB or 8GiB. Default: its free memory"},
+     [](const std::string& text, RunConfig& config) { return ParseBytes(text, config.die_memory); }},
     {{"threads", "Host threads in all. Default: one per processor"},
      [](const std::string& text, RunConfig& config) {
        return ParseCount(text, 1, kMaxThreads, config.threads);
@@ -133,6 +209,106 @@ constexpr Option kOptions[] = {
 };
 
 absl::Status Refuse(const std::string& reason) { return absl::InvalidArgumentError(reason); }
+
+template <typename T>
+std::string Word(T value) {
+  return std::string(ToString(value));
+}
+
+// SetOption gives only such values, but a program may fill in a RunConfig itself.
+absl::Status CheckRanges(const RunConfig& config) {
+  if (config.sequences < 1 || config.sequences > RunConfig::kMaxSequences) {
+    return Refuse(absl::StrCat("1 to ", RunConfig::kMaxSequences, " sequences can be decoded together, not ",
+                               config.sequences));
+  }
+  if (config.dies.kind && (DieCount(config.dies) < 1 || DieCount(config.dies) > kMaxDies)) {
+    return Refuse(absl::StrCat("--dies takes 1 to ", kMaxDies, " dies, not ", DieCount(config.dies)));
+  }
+  if (config.tp_size < 0) return Refuse("--tp-size cannot be negative");
+  if (config.stream_share && !(*config.stream_share >= 0 && *config.stream_share <= 1)) {
+    return Refuse("--stream-share is a fraction from 0 to 1");
+  }
+  if (!config.layer_split.empty() && !AreShares(config.layer_split)) {
+    return Refuse("--layer-split takes one share for each stage: none negative, and not all 0");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckCpuDies(const RunConfig& config) {
+  const int dies = config.dies.cpu_dies;
+  if (config.comm == Comm::kNccl || config.comm == Comm::kNcclSendRecv || config.comm == Comm::kCopy) {
+    return Refuse(
+        absl::StrCat("--comm ", Word(config.comm), " needs GPUs; CPU dies have --comm peer and host"));
+  }
+  if (config.graphs == Graphs::kWhole || config.graphs == Graphs::kFragments) {
+    return Refuse("graphs need GPUs; CPU dies have --graphs off");
+  }
+  if (config.memory == MemoryKind::kManaged) {
+    return Refuse("--memory managed needs GPUs; CPU dies have --memory device");
+  }
+  if (config.threads > 0 && config.threads < dies && config.scheme != Scheme::kSingle) {
+    return Refuse(absl::StrCat("each CPU die needs a thread; use --threads ", dies,
+                               " or more, or --dies cpu:", config.threads));
+  }
+  return absl::OkStatus();
+}
+
+// For a scheme other than auto.
+absl::Status CheckScheme(const RunConfig& config) {
+  const Scheme scheme = config.scheme;
+  const int shares = static_cast<int>(config.layer_split.size());
+  if (config.tp_size > 0 && scheme != Scheme::kTp) {
+    return Refuse(absl::StrCat("--tp-size belongs to --scheme tp, not ", Word(scheme), "; leave one out"));
+  }
+  if (config.stream_share && scheme != Scheme::kStream) {
+    return Refuse(
+        absl::StrCat("--stream-share belongs to --scheme stream, not ", Word(scheme), "; leave one out"));
+  }
+  if (scheme == Scheme::kSingle) {
+    if (shares <= 1) return absl::OkStatus();
+    return Refuse("--scheme single has one stage; leave --layer-split out, or use --scheme layer");
+  }
+  if (scheme == Scheme::kStream && shares > 2) {
+    return Refuse(absl::StrCat("--scheme stream has one stage or two, but --layer-split has ", shares,
+                               " shares; give one share per stage"));
+  }
+  if (!config.dies.kind) return absl::OkStatus();
+
+  const int dies = DieCount(config.dies);
+  if (scheme == Scheme::kStream) {
+    if (dies == 2) return absl::OkStatus();
+    return Refuse(absl::StrCat("--scheme stream takes exactly two dies, not ", dies,
+                               "; use --dies cuda:0,1, split:0 or cpu:2, or another scheme"));
+  }
+  if (dies < 2) {
+    return Refuse(
+        absl::StrCat("--scheme ", Word(scheme),
+                     " needs two dies or more; use --dies cuda:0,1, split:0 or cpu:2, or --scheme single"));
+  }
+  const int group_size = GroupSize(config);
+  if (dies % group_size != 0) {
+    return Refuse(absl::StrCat("--tp-size ", group_size, " does not divide ", dies,
+                               " dies into equal groups; give a divisor of ", dies, ", or other --dies"));
+  }
+  if (shares == 0 || shares == dies / group_size) return absl::OkStatus();
+  return Refuse(absl::StrCat("--layer-split needs one share per stage: --scheme ", Word(scheme), " over ",
+                             dies, " dies",
+                             scheme == Scheme::kTp ? absl::StrCat(" with --tp-size ", group_size) : "",
+                             " has ", dies / group_size, ", not ", shares));
+}
+
+// Under auto, some scheme must suit the dies and --layer-split.
+absl::Status CheckSomeScheme(RunConfig config) {
+  config.scheme = ImpliedScheme(config);
+  if (config.scheme != Scheme::kAuto) return CheckScheme(config);
+  if (!config.dies.kind) return absl::OkStatus();
+  for (const Scheme scheme : {Scheme::kTp, Scheme::kStream}) {
+    config.scheme = scheme;
+    if (CheckScheme(config).ok()) return absl::OkStatus();
+  }
+  config.scheme = DieCount(config.dies) == 1 ? Scheme::kSingle : Scheme::kLayer;
+  return CheckScheme(config);
+}
 
 }  // namespace
 
@@ -161,28 +337,34 @@ absl::Status SetOption(RunConfig& config, std::string_view name, std::string_vie
   return Refuse(absl::StrCat("there is no engine flag --", std::string(name), "; see --help"));
 }
 
+Scheme ImpliedScheme(const RunConfig& config) {
+  if (config.scheme != Scheme::kAuto) return config.scheme;
+  if (config.tp_size > 0) return Scheme::kTp;
+  return config.stream_share ? Scheme::kStream : Scheme::kAuto;
+}
+
+int GroupSize(const RunConfig& config) {
+  if (config.scheme != Scheme::kTp) return 1;
+  if (config.tp_size > 0) return config.tp_size;
+  const int dies = DieCount(config.dies);
+  return dies % 2 == 0 ? 2 : dies;
+}
+
 absl::Status Validate(const RunConfig& config) {
+  RETURN_IF_ERROR(CheckRanges(config));
   const DieSelection& dies = config.dies;
-  if (config.sequences < 1 || config.sequences > RunConfig::kMaxSequences) {
-    return Refuse(absl::StrCat("1 to ", RunConfig::kMaxSequences, " sequences can be decoded together, not ",
-                               config.sequences));
-  }
   if (std::set<int>(dies.devices.begin(), dies.devices.end()).size() != dies.devices.size()) {
     return Refuse("--dies names a GPU twice; for two dies on one GPU, use --dies split:0");
   }
-  if (config.scheme == Scheme::kTp && dies.kind && DieCount(dies) < 2) {
-    return Refuse(
-        "--scheme tp needs two dies or more; use --dies cuda:0,1, split:0 or cpu:2, or --scheme single");
+  if (config.scheme == Scheme::kAuto && config.tp_size > 0 && config.stream_share) {
+    return Refuse("--tp-size belongs to --scheme tp and --stream-share to stream; leave one out");
   }
-  if (dies.kind == DieKind::kCpu) {
-    if (config.comm == Comm::kNccl) return Refuse("--comm nccl needs GPUs; CPU dies have --comm peer");
-    if (config.graphs == Graphs::kWhole || config.graphs == Graphs::kFragments) {
-      return Refuse("graphs need GPUs; CPU dies have --graphs off");
-    }
-    if (config.threads > 0 && config.threads < dies.cpu_dies && config.scheme != Scheme::kSingle) {
-      return Refuse(absl::StrCat("each CPU die needs a thread; use --threads ", dies.cpu_dies,
-                                 " or more, or --dies cpu:", config.threads));
-    }
+  RETURN_IF_ERROR(CheckSomeScheme(config));
+  if (dies.kind == DieKind::kCpu) RETURN_IF_ERROR(CheckCpuDies(config));
+  if (config.comm == Comm::kCopy && config.graphs == Graphs::kWhole) {
+    return Refuse(
+        "--comm copy cannot go with --graphs whole: its copies and events lie between graphs. Use --graphs "
+        "fragments or off, or another --comm");
   }
   return absl::OkStatus();
 }
@@ -199,6 +381,7 @@ std::string_view ToString(Scheme scheme) { return NameOf(scheme, kSchemes); }
 std::string_view ToString(Comm comm) { return NameOf(comm, kComms); }
 std::string_view ToString(Graphs graphs) { return NameOf(graphs, kGraphs); }
 std::string_view ToString(Math math) { return NameOf(math, kMaths); }
+std::string_view ToString(MemoryKind memory) { return NameOf(memory, kMemoryKinds); }
 std::string_view ToString(DieKind kind) { return NameOf(kind, kDieKinds); }
 
 }  // namespace tandem

@@ -31,6 +31,7 @@ struct DieSelection {
 int DieCount(const DieSelection& dies);
 
 struct RunConfig {
+  static constexpr int kMaxDies = 16;
   static constexpr int kMaxSequences = 16;
 
   DieSelection dies;
@@ -61,6 +62,12 @@ absl::Span<const EngineOption> EngineOptions();
 
 // Parses one flag's value, in any letter case. The error lists what is allowed.
 absl::Status SetOption(RunConfig& config, std::string_view name, std::string_view value);
+
+// config.scheme, unless that is auto and a flag that belongs to one scheme was given.
+Scheme ImpliedScheme(const RunConfig& config);
+
+// Dies per tensor-parallel group, once dies and scheme are not auto. 1 under every scheme but tp.
+int GroupSize(const RunConfig& config);
 
 // Refuses, with the reason, settings that cannot go together on any machine.
 absl::Status Validate(const RunConfig& config);

@@ -6,9 +6,6 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "comm/cuda/transports.h"
-#include "comm/thread_transport.h"
 #include "kernels/base/status.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
@@ -18,28 +15,53 @@ namespace tandem {
 namespace {
 
 using Backends = std::vector<std::unique_ptr<Backend>>;
-using Transports = std::vector<std::unique_ptr<Transport>>;
 
-template <typename T>
-void Choose(const char* flag, T& setting, T value, const std::string& reason) {
-  setting = value;
-  spdlog::info("auto: --{} {} ({})", flag, ToString(value), reason);
+// Two, unless the other settings need another number.
+DieSelection ChooseCpuDies(RunConfig config) {
+  config.dies.kind = DieKind::kCpu;
+  const bool one =
+      config.scheme == Scheme::kSingle || (config.threads == 1 && ImpliedScheme(config) == Scheme::kAuto);
+  const int least = one ? 1 : 2;
+  for (config.dies.cpu_dies = least; config.dies.cpu_dies <= RunConfig::kMaxDies; ++config.dies.cpu_dies) {
+    if (Validate(config).ok()) return config.dies;
+  }
+  config.dies.cpu_dies = least;
+  return config.dies;
 }
 
-absl::Status ChooseDies(RunConfig& config, size_t weight_bytes) {
-  const bool one = config.scheme == Scheme::kSingle;
+absl::Status ChooseDies(const ModelSpec& spec, RunConfig& config) {
   const absl::StatusOr<std::vector<GpuInfo>> gpus = ListGpus();
-  DieSelection dies;
-  if (!gpus.ok()) {
-    dies.kind = DieKind::kCpu;
-    dies.cpu_dies = one || (config.threads == 1 && config.scheme == Scheme::kAuto) ? 1 : 2;
-    Choose("dies", config.dies, dies, std::string(gpus.status().message()));
+  std::string reason(gpus.status().message());
+  if (gpus.ok()) {
+    ASSIGN_OR_RETURN(GpuChoice choice, ChooseGpus(*gpus, spec, config));
+    config.dies.kind = DieKind::kCuda;
+    config.dies.devices = std::move(choice.devices);
+    reason = std::move(choice.reason);
+  } else {
+    config.dies = ChooseCpuDies(config);
+  }
+  spdlog::info("auto: --dies {} ({})", ToString(config.dies), reason);
+  return absl::OkStatus();
+}
+
+// The order stays as it was given where other flags refer to it: the shares of --layer-split, and the first
+// die under `single`.
+absl::Status OrderListedGpus(RunConfig& config) {
+  std::vector<int>& devices = config.dies.devices;
+  if (devices.size() <= 2 || config.scheme == Scheme::kSingle || config.layer_split.size() > 1) {
     return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(const GpuChoice choice, ChooseGpus(*gpus, weight_bytes, one));
-  dies.kind = DieKind::kCuda;
-  dies.devices = choice.devices;
-  Choose("dies", config.dies, dies, choice.reason);
+  ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus());
+  std::vector<GpuInfo> listed;
+  for (const int device : devices) {
+    if (device >= static_cast<int>(gpus.size())) return absl::OkStatus();  // Opening it will say so.
+    listed.push_back(gpus[device]);
+  }
+  const std::vector<int> ordered = OrderByTopology(listed);
+  if (ordered == devices) return absl::OkStatus();
+  devices = ordered;
+  spdlog::info("the dies work in the order {}, so that those of one board or PCIe switch adjoin",
+               ToString(config.dies));
   return absl::OkStatus();
 }
 
@@ -57,7 +79,7 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
 
 absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
   CudaOptions options = {config.dies.devices, config.dies.kind == DieKind::kPartition,
-                         config.dies.partition_sms, config.math};
+                         config.dies.partition_sms, config.math, config.memory == MemoryKind::kManaged};
   const bool single = config.scheme == Scheme::kSingle;
   if (single) options.devices.resize(1);
   ASSIGN_OR_RETURN(Backends backends, CreateCudaBackends(options));
@@ -67,48 +89,38 @@ absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
   return backends;
 }
 
+absl::Status TryAllPeers(Dies& dies, const Hooks& hooks) {
+  const int count = static_cast<int>(dies.backends.size());
+  std::vector<Backend*> backends;
+  std::vector<Route> routes;
+  for (int from = 0; from < count; ++from) {
+    backends.push_back(dies.backends[from].get());
+    for (int to = 0; to < count; ++to) {
+      if (to != from) routes.push_back({from, to});
+    }
+  }
+  ASSIGN_OR_RETURN(dies.peer_access, TryPeerAccess(backends, routes, hooks.kernels_run));
+  dies.machine.peer_access = dies.peer_access->status();
+  if (!dies.machine.peer_access.ok()) {
+    spdlog::warn("no peer access: {}", std::string(dies.machine.peer_access.message()));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::StatusOr<Backends> OpenDies(RunConfig& config, size_t weight_bytes) {
-  if (!config.dies.kind) RETURN_IF_ERROR(ChooseDies(config, weight_bytes));
+absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Hooks& hooks) {
+  RETURN_IF_ERROR(Validate(config));
+  RETURN_IF_ERROR(config.dies.kind ? OrderListedGpus(config) : ChooseDies(spec, config));
   RETURN_IF_ERROR(Validate(config));
 
   const bool cpu = config.dies.kind == DieKind::kCpu;
-  if (config.scheme == Scheme::kAuto) {
-    if (DieCount(config.dies) == 1) {
-      Choose("scheme", config.scheme, Scheme::kSingle, "there is one die");
-    } else {
-      Choose("scheme", config.scheme, Scheme::kTp, "all dies read their weights at once");
-    }
-  }
-  if (config.graphs == Graphs::kAuto) {
-    Choose("graphs", config.graphs, cpu ? Graphs::kOff : Graphs::kWhole,
-           cpu ? "CPU dies have none" : "one launch per token");
-  }
-  return cpu ? OpenCpuDies(config) : OpenGpuDies(config);
-}
-
-absl::StatusOr<Transports> LinkDies(RunConfig& config, const std::vector<Backend*>& dies, int width,
-                                    int max_rows) {
-  const LinkOptions options = {width, max_rows, absl::Seconds(config.timeout_s)};
-  if (dies.size() == 1) {
-    if (config.comm == Comm::kAuto) Choose("comm", config.comm, Comm::kNone, "one die exchanges nothing");
-    return Transports();
-  }
-  if (config.dies.kind == DieKind::kCpu) {
-    if (config.comm == Comm::kAuto) Choose("comm", config.comm, Comm::kPeer, "CPU dies share their memory");
-    return CreateThreadTransports(static_cast<int>(dies.size()), static_cast<size_t>(width) * max_rows,
-                                  options.timeout);
-  }
-  if (config.comm == Comm::kNccl) return CreateNcclTransports(dies, options);
-  absl::StatusOr<Transports> peer = CreatePeerTransports(dies, options);
-  if (config.comm == Comm::kPeer) return peer;
-  if (peer.ok()) {
-    Choose("comm", config.comm, Comm::kPeer, "direct writes between the dies passed their trial");
-    return peer;
-  }
-  Choose("comm", config.comm, Comm::kNccl, std::string(peer.status().message()));
-  return CreateNcclTransports(dies, options);
+  Dies dies;
+  ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(config));
+  for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
+  dies.machine.footprint = &dies.backends[0]->footprint();
+  if (!cpu && dies.backends.size() > 1) RETURN_IF_ERROR(TryAllPeers(dies, hooks));
+  return dies;
 }
 
 }  // namespace tandem

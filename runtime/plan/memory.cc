@@ -1,82 +1,209 @@
 #include "runtime/plan/memory.h"
 
 #include <algorithm>
-#include <optional>
-#include <string>
+#include <numeric>
+#include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include "kernels/base/arithmetic.h"
 #include "runtime/plan/lower.h"
+#include "runtime/plan/stages.h"
 
 namespace tandem {
 namespace {
 
-constexpr int kDefaultContextLimit = 32768;
-constexpr int kSmallestContext = 256;
 constexpr int kSmallestChunk = 128;
+constexpr int kQuantizedContextStep = 8;  // See AttentionOp::cache_type.
 
-struct Planner {
-  const ModelSpec& spec;
-  const Placement& placement;
-  const std::vector<DieBudget>& dies;
+// Dies whose room differs by less are cut evenly, so that results do not change with a few free pages.
+constexpr double kEqualRoom = 1.02;
+constexpr int kUnevenTrials = 4;
 
-  // Describes the first die that is too small, if any is.
-  std::optional<std::string> Shortfall(Capacity capacity) const {
-    capacity.prefill_rows = std::min(capacity.prefill_rows, capacity.context);
-    for (int die = 0; die < placement.dies(); ++die) {
-      const Regions<size_t> bytes = Lower(spec, placement, die, capacity, *dies[die].footprint).bytes;
-      // Two slots for each other die's part of a chunk.
-      const size_t inbox = sizeof(float) * capacity.prefill_rows * spec.width * 2 * (placement.dies() - 1);
-      const size_t total = bytes.weights + bytes.caches + bytes.work + inbox;
-      if (total <= dies[die].info.free_bytes) continue;
-      return absl::StrFormat(
-          "%s has %d MiB free and needs %d MiB (weights %d, caches for %d tokens %d, work %d)",
-          dies[die].info.name, dies[die].info.free_bytes >> 20, (total >> 20) + 1, bytes.weights >> 20,
-          capacity.context, bytes.caches >> 20, (bytes.work + inbox) >> 20);
-    }
-    return std::nullopt;
+// What is left of each die for weights and caches, whichever layers it gets. Above 0.
+std::vector<double> RoomOf(const std::vector<DiePlan>& dies) {
+  size_t work = 0;
+  for (const DiePlan& die : dies) work = std::max(work, die.work_bytes);
+  std::vector<double> room;
+  room.reserve(dies.size());
+  for (const DiePlan& die : dies) {
+    const size_t fixed = work + die.link_bytes + die.overhead_bytes;
+    room.push_back(static_cast<double>(std::max(die.capacity_bytes, fixed + 1) - fixed));
   }
+  return room;
+}
 
-  // The largest multiple of kSmallestContext that fits, up to capacity.context; 0 if none does.
-  int LargestContext(Capacity capacity) const {
-    int fits = 0;
-    int too_large = capacity.context / kSmallestContext + 1;
-    while (too_large - fits > 1) {
-      const int middle = (fits + too_large) / 2;
-      capacity.context = middle * kSmallestContext;
-      (Shortfall(capacity) ? too_large : fits) = middle;
+// Moves weight from the dies that came out fuller than their group to the others. Shares alone miss, since
+// cuts fall on block edges and every die of a group holds the routers and norms.
+void Rebalance(const MemoryPlan& plan, const std::vector<double>& room, std::vector<double>& weights) {
+  const size_t group_size = plan.arrangement.group_size;
+  const auto held = [&](size_t die) {
+    return static_cast<double>(plan.dies[die].weight_bytes + plan.dies[die].cache_bytes);
+  };
+  for (size_t first = 0; first < room.size(); first += group_size) {
+    double group_held = 0;
+    double group_room = 0;
+    for (size_t die = first; die < first + group_size; ++die) {
+      group_held += held(die);
+      group_room += room[die];
     }
-    return fits * kSmallestContext;
+    for (size_t die = first; die < first + group_size; ++die) {
+      if (held(die) > 0) weights[die] *= group_held / group_room * room[die] / held(die);
+    }
   }
-};
+}
+
+// The earlier plan wins a tie.
+void KeepBetter(MemoryPlan& best, MemoryPlan other) {
+  if (std::pair(!other.fits(), other.excess_bytes()) < std::pair(!best.fits(), best.excess_bytes())) {
+    best = std::move(other);
+  }
+}
 
 }  // namespace
 
-absl::StatusOr<Capacity> FitCapacity(const ModelSpec& spec, const Placement& placement,
-                                     const RunConfig& config, const std::vector<DieBudget>& dies) {
-  const Planner planner = {spec, placement, dies};
-  Capacity capacity;
-  capacity.context = config.context > 0 ? config.context : std::min(spec.context, kDefaultContextLimit);
-  capacity.sequences = config.sequences;
-  capacity.prefill_rows = config.chunk > 0 ? config.chunk : dies[0].info.prefill_rows;
-  capacity.cache_type = config.kv.value_or(config.math == Math::kExact ? DType::kF32 : DType::kF16);
+bool MemoryPlan::fits() const {
+  return std::all_of(dies.begin(), dies.end(),
+                     [](const DiePlan& die) { return die.total_bytes <= die.capacity_bytes; });
+}
 
-  // A smaller chunk only costs some speed, so it gives way before the context does.
-  while (config.chunk == 0 && capacity.prefill_rows > kSmallestChunk && planner.Shortfall(capacity)) {
-    capacity.prefill_rows /= 2;
+size_t MemoryPlan::excess_bytes() const {
+  size_t excess = 0;
+  for (const DiePlan& die : dies) {
+    excess += die.paged_bytes + std::max(die.total_bytes, die.capacity_bytes) - die.capacity_bytes;
   }
-  if (const std::optional<std::string> shortfall = planner.Shortfall(capacity)) {
-    const int largest = planner.LargestContext(capacity);
-    if (largest == 0 || config.context > 0) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the model does not fit: ", *shortfall, ". ",
-                       largest > 0 ? absl::StrCat("The largest context that fits is --ctx ", largest)
-                                   : "Use more dies with --scheme tp, or a smaller file of the model"));
-    }
-    capacity.context = largest;
+  return excess;
+}
+
+MemoryPlan MemoryPlanner::ForContext(int context) const {
+  for (int chunk = FirstChunk();; chunk /= 2) {
+    MemoryPlan plan = Arrange(CapacityFor(context, chunk));
+    if (plan.fits() || chunk <= SmallestChunk()) return plan;
   }
-  capacity.prefill_rows = std::min(capacity.prefill_rows, capacity.context);
+}
+
+int MemoryPlanner::LargestContext(int too_large) const {
+  const auto fits = [&](int context) { return Arrange(CapacityFor(context, SmallestChunk())).fits(); };
+  if (too_large <= 1 || !fits(1)) return 0;
+  int largest = 1;
+  while (too_large - largest > 1) {
+    const int middle = (largest + too_large) / 2;
+    (fits(middle) ? largest : too_large) = middle;
+  }
+  return largest;
+}
+
+Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
+  Capacity capacity;
+  capacity.cache_type = config_.kv.value_or(config_.math == Math::kExact ? DType::kF32 : DType::kF16);
+  capacity.context = IsQuantized(capacity.cache_type) ? RoundUp(context, kQuantizedContextStep) : context;
+  capacity.sequences = config_.sequences;
+  capacity.prefill_rows = std::min(chunk, context);
   return capacity;
+}
+
+int MemoryPlanner::FirstChunk() const {
+  return config_.chunk > 0 ? config_.chunk : machine_.dies[0].prefill_rows;
+}
+
+int MemoryPlanner::SmallestChunk() const {
+  int chunk = FirstChunk();
+  while (config_.chunk == 0 && chunk > kSmallestChunk) chunk /= 2;
+  return chunk;
+}
+
+MemoryPlan MemoryPlanner::Arrange(const Capacity& capacity) const {
+  if (!config_.layer_split.empty())
+    return ArrangeStages(static_cast<int>(config_.layer_split.size()), capacity);
+  if (config_.scheme == Scheme::kSingle) return ArrangeStages(1, capacity);
+  if (config_.scheme != Scheme::kStream)
+    return ArrangeStages(DieCount(config_.dies) / GroupSize(config_), capacity);
+  MemoryPlan best = ArrangeStages(1, capacity);
+  if (best.excess_bytes() > 0) KeepBetter(best, ArrangeStages(2, capacity));
+  return best;
+}
+
+MemoryPlan MemoryPlanner::ArrangeStages(int stages, const Capacity& capacity) const {
+  const int layers = static_cast<int>(spec_.layers.size());
+  const int group_size = GroupSize(config_);
+  const bool by_room = config_.layer_split.empty() && stages > 1;
+  Arrangement arrangement;
+  arrangement.group_size = group_size;
+  arrangement.stage_layers = SplitByShares(
+      layers, config_.layer_split.empty() ? std::vector<double>(stages, 1) : config_.layer_split);
+  if (config_.scheme == Scheme::kStream) arrangement.streaming.emplace();
+  MemoryPlan best = Count(arrangement, capacity);
+
+  const std::vector<double> room = RoomOf(best.dies);
+  std::vector<double> even_room;   // Of each stage, while its smallest die sets the share of all.
+  std::vector<double> whole_room;  // Once each die takes what it can.
+  bool unequal = false;
+  for (int stage = 0; stage < stages; ++stage) {
+    const auto first = room.begin() + static_cast<ptrdiff_t>(stage) * group_size;
+    const auto [least, most] = std::minmax_element(first, first + group_size);
+    even_room.push_back(*least * group_size);
+    whole_room.push_back(std::accumulate(first, first + group_size, 0.0));
+    unequal |= *most > *least * kEqualRoom;
+  }
+  const std::vector<double> layer_bytes = by_room ? LayerBytes(capacity) : std::vector<double>();
+  if (by_room) {
+    arrangement.stage_layers = SplitByRoom(layer_bytes, even_room);
+    MemoryPlan balanced = Count(arrangement, capacity);
+    KeepBetter(balanced, std::move(best));
+    best = std::move(balanced);
+  }
+  // A group is as slow as its fullest die, so cuts are uneven only where even ones do not fit.
+  if (!unequal || best.excess_bytes() == 0) return best;
+
+  if (by_room) arrangement.stage_layers = SplitByRoom(layer_bytes, whole_room);
+  arrangement.die_weights = room;
+  for (int trial = 0; trial < kUnevenTrials && best.excess_bytes() > 0; ++trial) {
+    MemoryPlan uneven = Count(arrangement, capacity);
+    Rebalance(uneven, room, arrangement.die_weights);
+    KeepBetter(best, std::move(uneven));
+  }
+  return best;
+}
+
+MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& capacity) const {
+  const Placement placement(spec_, arrangement);
+  const std::vector<Program> programs = Lower(spec_, placement, capacity, *machine_.footprint);
+  MemoryPlan plan = {arrangement, capacity, LinksOf(spec_, placement, capacity, programs), {}};
+  for (int index = 0; index < placement.dies(); ++index) {
+    const DieInfo& info = machine_.dies[index];
+    const Regions<size_t>& bytes = programs[index].bytes;
+    DiePlan& die = plan.dies.emplace_back();
+    die.weight_bytes = bytes.weights;
+    die.cache_bytes = bytes.caches;
+    die.work_bytes = bytes.work + (info.kind == DieKind::kCpu ? bytes.host : 0);
+    for (const Comm comm : comms_) {
+      die.link_bytes = std::max(die.link_bytes, LinkBytes(comm, info.kind, plan.links, index));
+    }
+    die.overhead_bytes = info.overhead_bytes;
+    die.capacity_bytes =
+        config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;
+    const size_t needed =
+        die.weight_bytes + die.cache_bytes + die.work_bytes + die.link_bytes + die.overhead_bytes;
+    if (config_.memory == MemoryKind::kManaged && info.can_page && needed > die.capacity_bytes) {
+      die.paged_bytes = std::min(die.weight_bytes, needed - die.capacity_bytes);
+    }
+    die.total_bytes = needed - die.paged_bytes;
+  }
+  return plan;
+}
+
+std::vector<double> MemoryPlanner::LayerBytes(const Capacity& capacity) const {
+  // Lowering a pipeline with a stage for each layer, and one for the head, counts padding and copies too.
+  Arrangement arrangement;
+  arrangement.group_size = GroupSize(config_);
+  arrangement.stage_layers.assign(spec_.layers.size(), 1);
+  arrangement.stage_layers.push_back(0);
+  const Placement placement(spec_, arrangement);
+  const std::vector<Program> programs = Lower(spec_, placement, capacity, *machine_.footprint);
+  std::vector<double> bytes(placement.stages());
+  for (int die = 0; die < placement.dies(); ++die) {
+    bytes[placement.StageOf(die)] +=
+        static_cast<double>(programs[die].bytes.weights + programs[die].bytes.caches);
+  }
+  return bytes;
 }
 
 }  // namespace tandem

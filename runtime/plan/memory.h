@@ -1,22 +1,55 @@
-// Sizes the context and the prompt chunk to the dies' memory, before anything is allocated.
+// Lays a model over its dies by their memory, and counts what each then holds.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "kernels/backend.h"
-#include "runtime/plan/program.h"
+#include "comm/link.h"
+#include "runtime/plan/planner.h"
 
 namespace tandem {
 
-struct DieBudget {
-  DieInfo info;
-  const Footprint* footprint = nullptr;
+struct MemoryPlan {
+  Arrangement arrangement;  // Its Streaming, if it has one, is still to be filled in.
+  Capacity capacity;
+  LinkShape links;
+  std::vector<DiePlan> dies;
+
+  bool fits() const;
+  size_t excess_bytes() const;  // What is paged or does not fit, over all dies.
 };
 
-// Keeps what `config` fixes and picks the rest. If that cannot fit, the error gives the bytes needed
-// and the largest context that would fit.
-absl::StatusOr<Capacity> FitCapacity(const ModelSpec& spec, const Placement& placement,
-                                     const RunConfig& config, const std::vector<DieBudget>& dies);
+class MemoryPlanner {
+ public:
+  // `config` is valid, and its dies and scheme are not auto. There will be room for any one of `comms`.
+  // Refers to its arguments.
+  MemoryPlanner(const ModelSpec& spec, const RunConfig& config, const Machine& machine,
+                const std::vector<Comm>& comms)
+      : spec_(spec), config_(config), machine_(machine), comms_(comms) {}
+
+  // The plan for sequences of `context` tokens, whether or not it fits. A chunk left on auto is halved if
+  // that helps, since a smaller one only costs some speed.
+  MemoryPlan ForContext(int context) const;
+
+  // The largest context below `too_large` that fits, or 0.
+  int LargestContext(int too_large) const;
+
+ private:
+  Capacity CapacityFor(int context, int chunk) const;
+  int FirstChunk() const;
+  int SmallestChunk() const;
+
+  MemoryPlan Arrange(const Capacity& capacity) const;
+  MemoryPlan ArrangeStages(int stages, const Capacity& capacity) const;
+  MemoryPlan Count(const Arrangement& arrangement, const Capacity& capacity) const;
+
+  // What each layer takes on a group of dies, with its caches; then what the head takes.
+  std::vector<double> LayerBytes(const Capacity& capacity) const;
+
+  const ModelSpec& spec_;
+  const RunConfig& config_;
+  const Machine& machine_;
+  const std::vector<Comm>& comms_;
+};
 
 }  // namespace tandem

@@ -51,6 +51,9 @@ struct Plan {
   double predicted_prefill_tokens_per_s = 0;
 };
 
+// The context that `auto` starts from.
+int DefaultContext(const ModelSpec& spec);
+
 // `config.dies` is not auto. An error means settings that cannot work on this machine or with this model;
 // a model that is only too large still gets a plan.
 absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine);

@@ -1,0 +1,293 @@
+#include "runtime/plan/cost.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "runtime/plan/lower.h"
+
+namespace tandem {
+namespace {
+
+constexpr double kBusGbPerS = 10;  // PCIe 3.0 x16, to another GPU or to the host.
+constexpr double kGpuBarrierUs = 10;
+constexpr double kCpuBarrierUs = 2;
+
+// Measured on two partitions of an H100, for 8 KB.
+double PartitionBarrierUs(Comm comm) {
+  switch (comm) {
+    case Comm::kNccl:
+      return 7.5;
+    case Comm::kNcclSendRecv:
+      return 9.4;
+    case Comm::kCopy:
+      return 23;
+    case Comm::kHost:
+      return 27;
+    default:
+      return 1.6;
+  }
+}
+
+double BarrierUs(DieKind kind, Comm comm) {
+  if (kind == DieKind::kCpu) return kCpuBarrierUs;
+  const double us = PartitionBarrierUs(comm);
+  return kind == DieKind::kPartition ? us : kGpuBarrierUs + us - PartitionBarrierUs(Comm::kPeer);
+}
+
+// Through the host, data crosses the bus twice.
+double ExchangeGbPerS(const DieInfo& die, Comm comm) {
+  return comm == Comm::kHost && die.kind != DieKind::kCpu ? kBusGbPerS / 2 : RemoteGbPerS(die);
+}
+
+Comm FirstComm(const Plan& plan) { return plan.comms.empty() ? Comm::kNone : plan.comms[0]; }
+
+double ReadUs(double bytes, double gb_per_s) { return bytes / gb_per_s / 1e3; }
+
+// Each die's weights get made-up addresses of their own, so that an op shows whose memory it reads.
+constexpr int kDieAddressBits = 52;
+
+std::vector<Regions<std::byte*>> MarkedAddresses(int dies) {
+  std::vector<Regions<std::byte*>> addresses(dies);
+  for (uintptr_t die = 0; die < addresses.size(); ++die) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    addresses[die].weights = reinterpret_cast<std::byte*>((die + 1) << kDieAddressBits);
+  }
+  return addresses;
+}
+
+// What an op does in a step of some rows.
+struct Work {
+  double weight_bytes = 0;
+  double state_bytes = 0;
+  double flops = 0;
+  uintptr_t weights = 0;  // The address of its first matrix.
+
+  // A row uses `used` of the matrix's experts, and a step reads each expert once at most.
+  void Add(const Matrix& matrix, int rows, int used = 1) {
+    if (matrix.rows == 0 || matrix.cols == 0) return;
+    if (weights == 0) weights = reinterpret_cast<uintptr_t>(matrix.data);
+    weight_bytes += static_cast<double>(RowBytes(matrix.type, matrix.cols)) * matrix.rows *
+                    std::min(matrix.count, rows * used);
+    flops += 2.0 * matrix.rows * matrix.cols * rows * used;
+  }
+};
+
+// `depth` is the mean number of tokens that a row attends to.
+Work WorkOf(const Op& op, int rows, double depth) {
+  Work work;
+  if (const auto* project = std::get_if<ProjectOp>(&op)) {
+    for (int i = 0; i < project->target_count; ++i) work.Add(project->targets[i].matrix, rows);
+  } else if (const auto* up = std::get_if<ExpertsUpOp>(&op)) {
+    for (const Matrix* routed : {&up->gate, &up->up}) work.Add(*routed, rows, up->used);
+    for (const Matrix* shared : {&up->shared_gate, &up->shared_up}) work.Add(*shared, rows);
+  } else if (const auto* down = std::get_if<ExpertsDownOp>(&op)) {
+    work.Add(down->down, rows, down->used);
+    work.Add(down->shared_down, rows);
+  } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+    work.flops = 4 * depth * attention->heads * attention->head_dim * rows;
+  } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
+    const double state = static_cast<double>(delta->value_heads) * delta->head_dim * delta->head_dim;
+    work.state_bytes = 2 * sizeof(float) * state;  // Read and written.
+    work.flops = 7 * state * rows;                 // A decay, and three multiply-adds.
+  } else if (const auto* candidates = std::get_if<CandidatesOp>(&op)) {
+    work.state_bytes = sizeof(float) * static_cast<double>(candidates->width);
+  }
+  return work;
+}
+
+// A point in a step: when it is reached, and after how many exchanges in a row.
+struct Moment {
+  double us = 0;
+  int barriers = 0;
+
+  void WaitFor(const Moment& other) {
+    us = std::max(us, other.us);
+    barriers = std::max(barriers, other.barriers);
+  }
+};
+
+// Plays one step of all dies' programs against the clock.
+class Timeline {
+ public:
+  Timeline(const Machine& machine, const Plan& plan, const std::vector<Program>& programs, Phase phase,
+           int rows, double depth)
+      : machine_(machine), plan_(plan), phase_(phase), rows_(rows), depth_(depth) {
+    for (const Program& program : programs) {
+      dies_.emplace_back().ops = phase == Phase::kDecode ? &program.decode : &program.prefill;
+    }
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (int die = 0; die < static_cast<int>(dies_.size()); ++die) {
+        while (Advance(die)) moved = true;
+      }
+    }
+  }
+
+  Moment End() const {
+    Moment end;
+    for (const Die& die : dies_) end.WaitFor(die.now);
+    return end;
+  }
+
+  // How soon the next chunk of a prompt can follow: the longest time that a die has one in hand.
+  double SlowestStageUs() const {
+    double us = 0;
+    for (const Die& die : dies_) us = std::max(us, die.now.us - die.idle_us);
+    return us;
+  }
+
+ private:
+  struct Die {
+    const std::vector<Op>* ops = nullptr;
+    size_t next = 0;
+    Moment now;
+    double idle_us = 0;  // Spent waiting for messages.
+
+    const Op* op() const { return next < ops->size() ? &(*ops)[next] : nullptr; }
+  };
+
+  // False if the die has finished or must wait.
+  bool Advance(int index) {
+    Die& die = dies_[index];
+    const Op* op = die.op();
+    if (op == nullptr) return false;
+    if (const auto* sum = std::get_if<AllReduceOp>(op)) return AllReduce(index, *sum);
+    const double launch_us = machine_.dies[index].launch_us;
+    if (const auto* send = std::get_if<SendOp>(op)) {
+      die.now.us += launch_us;
+      in_flight_[{index, send->to}].push_back(AfterExchange(index, die.now, send->message.floats(rows_)));
+    } else if (const auto* receive = std::get_if<ReceiveOp>(op)) {
+      std::deque<Moment>& messages = in_flight_[{receive->from, index}];
+      if (messages.empty()) return false;
+      die.now.us += launch_us;
+      die.idle_us += std::max(0.0, messages.front().us - die.now.us);
+      die.now.WaitFor(messages.front());
+      messages.pop_front();
+    } else {
+      die.now.us += launch_us + ComputeUs(index, *op);
+    }
+    ++die.next;
+    return true;
+  }
+
+  bool AllReduce(int index, const AllReduceOp& sum) {
+    const int size = plan_.arrangement.group_size;
+    const int first = index / size * size;
+    Moment last;
+    for (int die = first; die < first + size; ++die) {
+      if (std::get_if<AllReduceOp>(dies_[die].op()) == nullptr) return false;
+      last.WaitFor(dies_[die].now);
+    }
+    // Each die sends its part to each of the others.
+    const Moment done = AfterExchange(index, last, static_cast<size_t>(sum.width) * rows_ * (size - 1));
+    for (int die = first; die < first + size; ++die) {
+      dies_[die].now = done;
+      ++dies_[die].next;
+    }
+    return true;
+  }
+
+  Moment AfterExchange(int index, const Moment& start, size_t floats) const {
+    const DieInfo& die = machine_.dies[index];
+    const Comm comm = FirstComm(plan_);
+    const double transfer_us = ReadUs(static_cast<double>(floats * sizeof(float)), ExchangeGbPerS(die, comm));
+    return {start.us + BarrierUs(die.kind, comm) + transfer_us, start.barriers + 1};
+  }
+
+  double ComputeUs(int index, const Op& op) const {
+    const DieInfo& die = machine_.dies[index];
+    const Work work = WorkOf(op, rows_, depth_);
+    const double weight_bytes =
+        phase_ == Phase::kDecode ? static_cast<double>(WeightBytes(op)) : work.weight_bytes;
+    const double read_us =
+        ReadUs(weight_bytes, WeightGbPerS(index, work.weights)) + ReadUs(work.state_bytes, die.read_gb_per_s);
+    return phase_ == Phase::kDecode ? read_us : std::max(read_us, work.flops / die.prefill_tflops / 1e6);
+  }
+
+  double WeightGbPerS(int index, uintptr_t address) const {
+    const DieInfo& die = machine_.dies[index];
+    if (address == 0) return die.read_gb_per_s;
+    const int owner = static_cast<int>(address >> kDieAddressBits) - 1;
+    const size_t offset = address & ((uintptr_t{1} << kDieAddressBits) - 1);
+    // It is the last of a die's weights that stay on the host.
+    if (offset >= plan_.dies[owner].weight_bytes - plan_.dies[owner].paged_bytes) return kBusGbPerS;
+    return owner == index ? die.read_gb_per_s : RemoteGbPerS(die);
+  }
+
+  const Machine& machine_;
+  const Plan& plan_;
+  const Phase phase_;
+  const int rows_;
+  const double depth_;
+  std::vector<Die> dies_;
+  std::map<std::pair<int, int>, std::deque<Moment>> in_flight_;  // Arrivals, by sender and receiver.
+};
+
+}  // namespace
+
+void Predict(const ModelSpec& spec, const Machine& machine, Plan& plan) {
+  const Placement placement(spec, plan.arrangement);
+  const std::vector<Program> programs =
+      Lower(spec, placement, plan.capacity, *machine.footprint, MarkedAddresses(placement.dies()));
+  plan.bytes_per_token = 0;
+  for (const Program& program : programs) {
+    for (const Op& op : program.decode) plan.bytes_per_token += WeightBytes(op);
+  }
+  const Moment token = Timeline(machine, plan, programs, Phase::kDecode, 1, 1).End();
+  plan.barriers_per_token = token.barriers;
+  plan.predicted_ms = token.us / 1e3;
+
+  const int tokens = std::min(kPredictedPromptTokens, plan.config.context);
+  const int rows = std::min(tokens, plan.capacity.prefill_rows);
+  const Timeline chunk(machine, plan, programs, Phase::kPrefill, rows, tokens / 2.0);
+  const double later_chunks = static_cast<double>(tokens - rows) / rows;
+  plan.predicted_prefill_tokens_per_s =
+      tokens * 1e6 / (chunk.End().us + later_chunks * chunk.SlowestStageUs());
+}
+
+std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
+  std::vector<std::string> lines;
+  for (size_t index = 0; index < plan.dies.size(); ++index) {
+    const DieInfo& die = machine.dies[index];
+    std::string line =
+        absl::StrFormat("a die reads %.4g GB/s, takes %.3g us per op, and does %.3g TFLOP/s in prefill",
+                        die.read_gb_per_s, die.launch_us, die.prefill_tflops);
+    if (std::find(lines.begin(), lines.end(), line) == lines.end()) lines.push_back(std::move(line));
+  }
+  const DieInfo& die = machine.dies[0];
+  if (!plan.comms.empty()) {
+    const Comm comm = FirstComm(plan);
+    lines.push_back(absl::StrFormat("an exchange by --comm %s takes %.3g us, and moves %.4g GB/s",
+                                    std::string(ToString(comm)), BarrierUs(die.kind, comm),
+                                    ExchangeGbPerS(die, comm)));
+  }
+  if (plan.arrangement.streaming) {
+    lines.push_back(absl::StrFormat("a die reads the other's weights at %.4g GB/s", RemoteGbPerS(die)));
+  }
+  if (std::any_of(plan.dies.begin(), plan.dies.end(),
+                  [](const DiePlan& one) { return one.paged_bytes > 0; })) {
+    lines.push_back(absl::StrFormat("paged weights are read from the host at %.4g GB/s", kBusGbPerS));
+  }
+  return lines;
+}
+
+double RemoteGbPerS(const DieInfo& die) {
+  return die.kind == DieKind::kCuda ? std::min(kBusGbPerS, die.read_gb_per_s) : die.read_gb_per_s;
+}
+
+Streaming StreamingFor(double local_gb_per_s, double remote_gb_per_s, DieKind kind, Comm comm) {
+  constexpr size_t kNever = std::numeric_limits<size_t>::max();
+  const double share = remote_gb_per_s / (local_gb_per_s + remote_gb_per_s);
+  if (!(local_gb_per_s > 0 && share > 0 && share <= 1)) return {0, kNever};
+  // A message each way, each with work on both dies; against the owner's time for the rows it gives away.
+  const double hand_off_us = 4 * BarrierUs(kind, comm);
+  const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
+  return {share, min_bytes < 0x1p60 ? static_cast<size_t>(min_bytes) : kNever};
+}
+
+}  // namespace tandem

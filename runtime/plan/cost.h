@@ -1,0 +1,30 @@
+// Predicts a plan's speed from the bytes, ops and barriers on its critical path. docs/planning.md has the
+// assumptions and their sources.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "comm/link.h"
+#include "kernels/die_info.h"
+#include "runtime/plan/planner.h"
+
+namespace tandem {
+
+// The prompt, at depth 0, whose rate is predicted; or the context, if that is shorter.
+inline constexpr int kPredictedPromptTokens = 2048;
+
+// Fills in the plan's bytes and barriers per token and its predictions, for the first of its comms.
+void Predict(const ModelSpec& spec, const Machine& machine, Plan& plan);
+
+// The figures behind those predictions, a line each.
+std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan);
+
+// The rate at which a die is assumed to read another's memory.
+double RemoteGbPerS(const DieInfo& die);
+
+// The share with which the owner and the helper of a matrix finish together, given the rates at which they
+// read it, and the size from which that repays the hand-off.
+Streaming StreamingFor(double local_gb_per_s, double remote_gb_per_s, DieKind kind, Comm comm);
+
+}  // namespace tandem

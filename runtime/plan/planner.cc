@@ -1,0 +1,250 @@
+#include "runtime/plan/planner.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "kernels/base/arithmetic.h"
+#include "kernels/base/status.h"
+#include "runtime/plan/cost.h"
+#include "runtime/plan/memory.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kDefaultContextLimit = 32768;
+constexpr int kContextStep = 256;  // A context on auto is cut to a multiple of this.
+constexpr size_t kMiB = size_t{1} << 20;
+
+// A scheme's plan, and what choosing among schemes needs to know of it.
+struct Option {
+  Plan plan;
+  int context_that_fits = 0;  // Up to the one that was wanted.
+  size_t excess_bytes = 0;
+};
+
+std::string NameOf(Scheme scheme) { return std::string(ToString(scheme)); }
+
+absl::Status CheckMachine(const RunConfig& config, const Machine& machine) {
+  const int dies = config.scheme == Scheme::kSingle ? 1 : DieCount(config.dies);
+  if (!config.dies.kind || static_cast<int>(machine.dies.size()) < dies || machine.footprint == nullptr) {
+    return absl::InternalError(
+        absl::StrCat("the planner was not given the dies of --dies ", ToString(config.dies)));
+  }
+  for (const DieInfo& die : machine.dies) {
+    if (die.read_gb_per_s > 0 && die.prefill_tflops > 0 && die.prefill_rows > 0) continue;
+    return absl::InternalError(absl::StrCat("the planner was not given the rates of ", die.name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckCache(const ModelSpec& spec, const RunConfig& config) {
+  const int block = InfoOf(config.kv.value_or(DType::kF16)).block_weights;
+  for (const Layer& layer : spec.layers) {
+    const auto* attention = std::get_if<Attention>(&layer.mixer);
+    if (attention == nullptr || attention->head_dim % block == 0) continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("--kv q8_0 needs attention heads whose size is a multiple of ", block,
+                     ", and this model's is ", attention->head_dim, "; use --kv f16"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckPeerAccess(const RunConfig& config, const Machine& machine) {
+  if (machine.peer_access.ok() || config.scheme == Scheme::kSingle) return absl::OkStatus();
+  const auto refuse = [&](const char* setting, const char* remedy) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        setting, " needs peer access between the dies: ", machine.peer_access.message(), ". Use ", remedy));
+  };
+  if (config.scheme == Scheme::kStream) return refuse("--scheme stream", "--scheme tp or layer");
+  return config.comm == Comm::kPeer ? refuse("--comm peer", "--comm host") : absl::OkStatus();
+}
+
+std::vector<Comm> CommsToTry(const RunConfig& config, const Machine& machine) {
+  if (config.scheme == Scheme::kSingle) return {};
+  if (config.comm != Comm::kAuto) return {config.comm};
+  if (config.dies.kind == DieKind::kCpu) return {Comm::kPeer};
+  if (!machine.peer_access.ok()) return {Comm::kHost};
+  if (config.graphs == Graphs::kWhole) return {Comm::kPeer, Comm::kNccl, Comm::kHost};
+  return {Comm::kPeer, Comm::kNccl, Comm::kCopy, Comm::kHost};
+}
+
+std::string Remedy(const RunConfig& config, const DieInfo& die, int largest_context) {
+  if (largest_context > 0) return absl::StrCat("The largest context that fits is --ctx ", largest_context);
+  std::string remedy = "No --ctx fits. Use ";
+  if (!config.layer_split.empty()) remedy += "another --layer-split, ";
+  if (config.die_memory > 0 && config.die_memory < die.free_bytes) remedy += "a larger --die-memory, ";
+  if (config.memory == MemoryKind::kDevice && die.can_page) remedy += "--memory managed, ";
+  return remedy + (config.scheme == Scheme::kSingle ? "more dies with --scheme tp" : "more dies") +
+         ", or a smaller file of the model";
+}
+
+// Describes the die that lacks the most.
+absl::Status DoesNotFit(const RunConfig& config, const Machine& machine, const MemoryPlan& memory,
+                        int context, int largest_context) {
+  const auto worst =
+      std::max_element(memory.dies.begin(), memory.dies.end(), [](const DiePlan& a, const DiePlan& b) {
+        return a.total_bytes + b.capacity_bytes < b.total_bytes + a.capacity_bytes;
+      });
+  const DieInfo& die = machine.dies[worst - memory.dies.begin()];
+  const bool cannot_page = config.memory == MemoryKind::kManaged && !die.can_page;
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("the model does not fit under --scheme %s: %s has %d MiB %s and needs %d MiB (%d "
+                      "bytes: weights %d MiB, "
+                      "caches for %d tokens %d, work space %d, driver %d). %s%s",
+                      NameOf(config.scheme), die.name, worst->capacity_bytes / kMiB,
+                      worst->capacity_bytes < die.free_bytes ? "under --die-memory" : "free",
+                      CeilDiv(worst->total_bytes, kMiB), worst->total_bytes,
+                      (worst->weight_bytes - worst->paged_bytes) / kMiB, context, worst->cache_bytes / kMiB,
+                      (worst->work_bytes + worst->link_bytes) / kMiB, worst->overhead_bytes / kMiB,
+                      cannot_page ? "This card cannot page, so managed memory cannot exceed its own. " : "",
+                      Remedy(config, die, largest_context)));
+}
+
+// What was settled besides the scheme, where `given` left it open.
+std::vector<std::string> Choices(const ModelSpec& spec, const RunConfig& given, const Machine& machine,
+                                 const Plan& plan) {
+  const RunConfig& config = plan.config;
+  const Arrangement& arrangement = plan.arrangement;
+  std::vector<std::string> choices;
+  if (config.scheme == Scheme::kTp && given.tp_size == 0 && plan.dies.size() > 2) {
+    choices.push_back(
+        absl::StrFormat("--tp-size %d (%s)", config.tp_size,
+                        config.tp_size == 2 ? "pairs of dies, as on a board" : "an odd number of dies"));
+  }
+  if (given.layer_split.empty() && arrangement.stage_layers.size() > 1) {
+    choices.push_back(absl::StrCat("--layer-split ", absl::StrJoin(arrangement.stage_layers, ","),
+                                   " (by free memory; the last stage also has the head)"));
+  }
+  if (!arrangement.die_weights.empty())
+    choices.emplace_back("uneven cuts by free memory (even ones do not fit)");
+  if (given.chunk == 0 && plan.fit.ok() &&
+      config.chunk < std::min(config.context, machine.dies[0].prefill_rows)) {
+    choices.push_back(absl::StrCat("--chunk ", config.chunk, " (a larger one does not fit)"));
+  }
+  if (given.context == 0) {
+    choices.push_back(absl::StrCat("--ctx ", config.context, " (the model's own is ", spec.context,
+                                   config.context < DefaultContext(spec) ? "; cut to what fits)" : ")"));
+  }
+  return choices;
+}
+
+// For a scheme other than auto.
+absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
+  RETURN_IF_ERROR(Validate(config));
+  RETURN_IF_ERROR(CheckPeerAccess(config, machine));
+  Option option;
+  Plan& plan = option.plan;
+  plan.comms = CommsToTry(config, machine);
+
+  const MemoryPlanner planner(spec, config, machine, plan.comms);
+  int context = config.context > 0 ? config.context : DefaultContext(spec);
+  MemoryPlan memory = planner.ForContext(context);
+  option.context_that_fits = memory.fits() ? context : planner.LargestContext(context);
+  if (!memory.fits() && config.context == 0 && option.context_that_fits >= kContextStep) {
+    context = option.context_that_fits / kContextStep * kContextStep;
+    memory = planner.ForContext(context);
+  }
+  if (!memory.fits()) plan.fit = DoesNotFit(config, machine, memory, context, option.context_that_fits);
+  option.excess_bytes = memory.excess_bytes();
+
+  plan.arrangement = std::move(memory.arrangement);
+  plan.capacity = memory.capacity;
+  plan.links = std::move(memory.links);
+  plan.dies = std::move(memory.dies);
+  if (plan.arrangement.streaming) {
+    const DieInfo& owner = machine.dies[0];
+    plan.arrangement.streaming =
+        config.stream_share
+            ? Streaming{*config.stream_share, 0}
+            : StreamingFor(owner.read_gb_per_s, RemoteGbPerS(machine.dies[1]), owner.kind, plan.comms[0]);
+  }
+
+  plan.config = config;
+  if (config.scheme == Scheme::kTp) plan.config.tp_size = plan.arrangement.group_size;
+  if (config.layer_split.empty()) {
+    plan.config.layer_split.assign(plan.arrangement.stage_layers.begin(),
+                                   plan.arrangement.stage_layers.end());
+  }
+  plan.config.context = context;
+  plan.config.chunk = plan.capacity.prefill_rows;
+  plan.config.kv = plan.capacity.cache_type;
+  plan.choices = Choices(spec, config, machine, plan);
+  Predict(spec, machine, plan);
+  return option;
+}
+
+// Less is better. Speed decides among the schemes that hold the whole context.
+auto Rank(const Option& option) {
+  const Plan& plan = option.plan;
+  return std::tuple(!plan.fit.ok(), plan.fit.ok() ? -plan.config.context : -option.context_that_fits,
+                    plan.fit.ok() ? 0 : option.excess_bytes, plan.predicted_ms);
+}
+
+std::string Describe(const Plan& plan, int context) {
+  const std::string name = NameOf(plan.config.scheme);
+  if (!plan.fit.ok()) return name + " does not fit";
+  return absl::StrFormat(
+      "%s %.3g ms%s", name, plan.predicted_ms,
+      plan.config.context < context ? absl::StrCat(" but only --ctx ", plan.config.context) : "");
+}
+
+// --dies has settled which dies are used, so `single` is no candidate; it is named if it would be faster.
+absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, const Machine& machine) {
+  std::vector<Option> options;
+  absl::Status refusal;
+  for (const Scheme scheme : {Scheme::kTp, Scheme::kLayer, Scheme::kStream}) {
+    config.scheme = scheme;
+    if (!Validate(config).ok()) continue;
+    absl::StatusOr<Option> option = PlanScheme(spec, config, machine);
+    refusal.Update(option.status());
+    if (option.ok()) options.push_back(*std::move(option));
+  }
+  if (options.empty()) return refusal;
+  Plan best = std::min_element(options.begin(), options.end(), [](const Option& a, const Option& b) {
+                return Rank(a) < Rank(b);
+              })->plan;
+
+  std::vector<std::string> figures;
+  figures.reserve(options.size());
+  for (const Option& option : options) figures.push_back(Describe(option.plan, best.config.context));
+  std::string reason = absl::StrCat(best.fit.ok() ? "predicted per token: " : "the nearest to fitting: ",
+                                    absl::StrJoin(figures, ", "));
+  config.scheme = Scheme::kSingle;
+  if (const absl::StatusOr<Option> single = PlanScheme(spec, config, machine);
+      single.ok() && single->plan.fit.ok() && Rank(*single) < Rank({best})) {
+    absl::StrAppendFormat(&reason, "; one die alone, with --scheme single, %.3g ms",
+                          single->plan.predicted_ms);
+  }
+  best.choices.insert(best.choices.begin(),
+                      absl::StrCat("--scheme ", NameOf(best.config.scheme), " (", reason, ")"));
+  return best;
+}
+
+}  // namespace
+
+int DefaultContext(const ModelSpec& spec) { return std::min(spec.context, kDefaultContextLimit); }
+
+absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
+  RETURN_IF_ERROR(Validate(config));
+  RETURN_IF_ERROR(CheckMachine(config, machine));
+  RETURN_IF_ERROR(CheckCache(spec, config));
+  RunConfig settled = config;
+  settled.scheme = DieCount(config.dies) == 1 ? Scheme::kSingle : ImpliedScheme(config);
+  if (settled.scheme == Scheme::kAuto) return PlanBestScheme(spec, config, machine);
+
+  ASSIGN_OR_RETURN(Option option, PlanScheme(spec, settled, machine));
+  if (config.scheme == Scheme::kAuto) {
+    const char* reason = settled.scheme == Scheme::kSingle ? "there is one die"
+                         : settled.scheme == Scheme::kTp   ? "--tp-size was given"
+                                                           : "--stream-share was given";
+    option.plan.choices.insert(option.plan.choices.begin(),
+                               absl::StrCat("--scheme ", NameOf(settled.scheme), " (", reason, ")"));
+  }
+  return std::move(option.plan);
+}
+
+}  // namespace tandem
