@@ -5,6 +5,7 @@
 // anywhere. No op has an empty dimension. nvcc compiles this header too.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -48,6 +49,7 @@ struct Matrix {
   static constexpr int kRowCut = 16;
   int first_row = 0;
   int end_row = std::numeric_limits<int>::max();
+  constexpr int rows_in_range() const { return std::max(0, std::min(rows, end_row) - first_row); }
 };
 
 // The vector that an op multiplies by: an element-wise step folded into it.

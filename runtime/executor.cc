@@ -11,22 +11,47 @@
 
 namespace tandem {
 
-Executor::Executor(const ModelSpec& spec, const RunConfig& config, std::unique_ptr<Backend> backend)
+Executor::Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& hooks, int index,
+                   Backend& backend)
     : spec_(spec),
       config_(config),
-      backend_(std::move(backend)),
+      hooks_(hooks),
+      index_(index),
+      backend_(backend),
       embedding_scratch_(spec.embedding.row_bytes()) {}
 
-absl::Status Executor::Allocate(const Placement& placement, int die, const Capacity& capacity) {
-  const Regions<size_t> bytes = Lower(spec_, placement, die, capacity, backend_->footprint()).bytes;
+absl::Status Executor::Allocate(const Regions<size_t>& bytes, size_t paged_bytes) {
   // A die with no share of anything still needs addresses.
-  ASSIGN_OR_RETURN(memory_.weights, backend_->Allocate(std::max<size_t>(bytes.weights, 1)));
-  ASSIGN_OR_RETURN(memory_.caches, backend_->Allocate(std::max<size_t>(bytes.caches, 1)));
-  ASSIGN_OR_RETURN(memory_.work, backend_->Allocate(bytes.work));
-  ASSIGN_OR_RETURN(memory_.host, backend_->AllocateHost(bytes.host));
-  program_ = Lower(spec_, placement, die, capacity, backend_->footprint(),
-                   {memory_.weights.get(), memory_.caches.get(), memory_.work.get(), memory_.host.get()});
+  const size_t weight_bytes = std::max<size_t>(bytes.weights, 1);
+  ASSIGN_OR_RETURN(memory_.caches, backend_.Allocate(std::max<size_t>(bytes.caches, 1)));
+  ASSIGN_OR_RETURN(memory_.work, backend_.Allocate(bytes.work));
+  ASSIGN_OR_RETURN(memory_.host, backend_.AllocateHost(bytes.host));
+  ASSIGN_OR_RETURN(memory_.weights, backend_.AllocateWeights(weight_bytes, weight_bytes - paged_bytes));
   return absl::OkStatus();
+}
+
+Regions<std::byte*> Executor::addresses() const {
+  return {memory_.weights.get(), memory_.caches.get(), memory_.work.get(), memory_.host.get()};
+}
+
+absl::StatusOr<double> Executor::MeasureLastProduct() {
+  const auto product = std::find_if(program_.decode.rbegin(), program_.decode.rend(),
+                                    [](const Op& op) { return std::holds_alternative<ProjectOp>(op); });
+  if (product == program_.decode.rend()) return 0;
+  const std::vector<Op> batch(4, *product);
+  const auto run_batch = [&] {
+    RETURN_IF_ERROR(Enqueue(batch, MakeStep(Phase::kDecode, 1)));
+    return Finish(1);
+  };
+  RETURN_IF_ERROR(run_batch());
+  const auto start = std::chrono::steady_clock::now();
+  std::chrono::duration<double, std::nano> elapsed(0);
+  size_t bytes = 0;
+  for (; elapsed < std::chrono::milliseconds(30); elapsed = std::chrono::steady_clock::now() - start) {
+    RETURN_IF_ERROR(run_batch());
+    bytes += batch.size() * WeightBytes(*product);
+  }
+  return static_cast<double>(bytes) / elapsed.count();
 }
 
 Step Executor::MakeStep(Phase phase, int rows) const {
@@ -35,25 +60,19 @@ Step Executor::MakeStep(Phase phase, int rows) const {
           &header->first_tag, program_.scratch};
 }
 
-std::vector<Op> Executor::HeadOps(int first_row) const {
-  if (program_.head.target_count == 0) return {};
+ProjectOp Executor::HeadOf(int first_row) const {
   ProjectOp head = program_.head;
   head.input.x += static_cast<size_t>(first_row) * spec_.width;
-  return {head, program_.candidates};
+  return head;
 }
 
 std::vector<Executor::Piece> Executor::CutDecode(int rows) const {
   const bool fold = rows == 1 && transport_ != nullptr && transport_->folds_into_kernels();
-  std::vector<Op> ops = fold ? FoldExchanges(program_.layers) : program_.layers;
-  for (const Op& op : HeadOps(0)) ops.push_back(op);
-
   std::vector<Piece> pieces(1);
   pieces[0].copies_input = true;
   bool ended = false;
-  for (const Op& op : ops) {
-    if (config_.graphs == Graphs::kFragments && (ended || std::holds_alternative<AllReduceOp>(op))) {
-      pieces.emplace_back();
-    }
+  for (const Op& op : fold ? FoldExchanges(program_.decode) : program_.decode) {
+    if (config_.graphs == Graphs::kFragments && (ended || IsExchange(op))) pieces.emplace_back();
     pieces.back().ops.push_back(op);
     ended = IsBarrier(op);
   }
@@ -61,9 +80,8 @@ std::vector<Executor::Piece> Executor::CutDecode(int rows) const {
 }
 
 absl::Status Executor::WarmUpAlone() {
-  std::vector<Op> ops = HeadOps(0);
-  std::copy_if(program_.layers.begin(), program_.layers.end(), std::back_inserter(ops),
-               [](const Op& op) { return !IsBarrier(op); });
+  std::vector<Op> ops;
+  std::remove_copy_if(program_.decode.begin(), program_.decode.end(), std::back_inserter(ops), IsExchange);
   const Token token = 0;
   const RowInfo row = {0, 0};
   FillInput({Phase::kDecode, {&token, 1}, {&row, 1}});
@@ -78,9 +96,9 @@ absl::Status Executor::Capture() {
     if (config_.graphs == Graphs::kOff) continue;
     for (Piece& piece : pieces) {
       // Fragments exist for transports that cannot be captured, so their exchanges stay outside.
-      if (!piece.copies_input && std::holds_alternative<AllReduceOp>(piece.ops[0])) continue;
+      if (!piece.copies_input && IsExchange(piece.ops[0])) continue;
       const auto enqueue = [&] { return Enqueue(piece, MakeStep(Phase::kDecode, rows)); };
-      ASSIGN_OR_RETURN(piece.graph, backend_->Capture(enqueue));
+      ASSIGN_OR_RETURN(piece.graph, backend_.Capture(enqueue));
     }
   }
   return absl::OkStatus();
@@ -92,6 +110,7 @@ void Executor::FillInput(const Pass& pass) {
   input.header->wanted = pass.candidates;
   std::copy(pass.rows.begin(), pass.rows.end(),
             pass.phase == Phase::kDecode ? input.header->rows : input.prefill_rows);
+  if (!program_.takes_embedding) return;
   float* row = input.residual;
   for (const Token token : pass.tokens) {
     DequantizeRow(spec_.embedding.type, spec_.embedding.row(token, embedding_scratch_.data()), spec_.width,
@@ -101,16 +120,42 @@ void Executor::FillInput(const Pass& pass) {
 }
 
 absl::Status Executor::CopyInput(int rows) {
-  return backend_->Copy(program_.input.header, program_.host_input.header,
-                        sizeof(StepHeader) + sizeof(float) * rows * spec_.width);
+  const size_t embedding_bytes = program_.takes_embedding ? sizeof(float) * rows * spec_.width : 0;
+  return backend_.Copy(program_.input.header, program_.host_input.header,
+                       sizeof(StepHeader) + embedding_bytes);
 }
 
 absl::Status Executor::Enqueue(absl::Span<const Op> ops, const Step& step) {
-  for (const Op& op : ops) {
+  const int overlap_rows =
+      transport_ != nullptr && step.phase == Phase::kPrefill ? transport_->overlap_rows() : 0;
+  const bool overlaps = overlap_rows > 0 && step.rows >= 2 * overlap_rows;
+  const Op* held = nullptr;  // A product whose all-reduce comes next.
+  for (size_t i = 0; i < ops.size(); ++i) {
+    const Op& op = ops[i];
+    if (hooks_.before_op) hooks_.before_op(index_, op, step);
     const auto* sum = std::get_if<AllReduceOp>(&op);
-    RETURN_IF_ERROR(sum != nullptr ? transport_->AllReduce(*sum, step) : backend_->Run(op, step));
+    if (overlaps && sum != nullptr) {
+      RETURN_IF_ERROR(EnqueueOverlapped(std::exchange(held, nullptr), *sum, step));
+    } else if (overlaps && i + 1 < ops.size() && Feeds(op, ops[i + 1])) {
+      held = &op;
+    } else {
+      RETURN_IF_ERROR(IsExchange(op) ? RunExchange(*transport_, op, step) : backend_.Run(op, step));
+    }
   }
   return absl::OkStatus();
+}
+
+// Each piece of rows travels while the next is computed. A die with no `product` cuts its sum alike.
+absl::Status Executor::EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step) {
+  const int size = transport_->overlap_rows();
+  Step piece = step;
+  for (int first = 0; first < step.rows; first += piece.rows) {
+    piece.rows = step.rows - first < 2 * size ? step.rows - first : size;
+    if (product != nullptr) RETURN_IF_ERROR(backend_.Run(FromRow(*product, first), piece));
+    RETURN_IF_ERROR(transport_->BeginAllReduce(
+        {sum.x + static_cast<size_t>(first) * sum.width, sum.width, sum.barrier}, piece));
+  }
+  return transport_->Join();
 }
 
 absl::Status Executor::Enqueue(const Piece& piece, const Step& step) {
@@ -123,22 +168,22 @@ absl::Status Executor::EnqueuePrefill(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
   RETURN_IF_ERROR(CopyInput(rows));
   RETURN_IF_ERROR(
-      backend_->Copy(program_.input.prefill_rows, program_.host_input.prefill_rows, sizeof(RowInfo) * rows));
-  RETURN_IF_ERROR(Enqueue(program_.layers, MakeStep(Phase::kPrefill, rows)));
-  if (pass.candidates == 0) return absl::OkStatus();
-  return Enqueue(HeadOps(rows - 1), MakeStep(Phase::kDecode, 1));
+      backend_.Copy(program_.input.prefill_rows, program_.host_input.prefill_rows, sizeof(RowInfo) * rows));
+  RETURN_IF_ERROR(Enqueue(program_.prefill, MakeStep(Phase::kPrefill, rows)));
+  if (pass.candidates == 0 || program_.head.target_count == 0) return absl::OkStatus();
+  return Enqueue({HeadOf(rows - 1), program_.candidates}, MakeStep(Phase::kDecode, 1));
 }
 
 absl::Status Executor::CopyLogits(int rows) {
   if (program_.head.target_count == 0) return absl::OkStatus();
-  return backend_->Copy(program_.host_logits, program_.candidates.logits,
-                        sizeof(float) * rows * program_.candidates.width);
+  return backend_.Copy(program_.host_logits, program_.candidates.logits,
+                       sizeof(float) * rows * program_.candidates.width);
 }
 
 absl::Status Executor::Run(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
   FillInput(pass);
-  if (rows == 1) next_tag_ += program_.barriers;  // Only one-row exchanges are tagged.
+  if (rows == 1) next_tag_ += program_.all_reduces;  // Only one-row exchanges are tagged.
   if (pass.phase == Phase::kPrefill) {
     RETURN_IF_ERROR(EnqueuePrefill(pass));
   } else if (decode_.empty()) {  // Before Capture.
@@ -154,7 +199,7 @@ absl::Status Executor::Run(const Pass& pass) {
 
 absl::Status Executor::FetchLogits(int first_row, int rows) {
   if (program_.head.target_count == 0) return absl::OkStatus();
-  RETURN_IF_ERROR(backend_->Run(HeadOps(first_row)[0], MakeStep(Phase::kPrefill, rows)));
+  RETURN_IF_ERROR(backend_.Run(HeadOf(first_row), MakeStep(Phase::kPrefill, rows)));
   RETURN_IF_ERROR(CopyLogits(rows));
   return Finish(rows);
 }
@@ -165,7 +210,7 @@ absl::Status Executor::Finish(int rows) {
   const double limit_s = 1 + config_.timeout_s * std::max(1.0, rows / kRowsPerTimeout);
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(limit_s);
   const auto health = [this] { return transport_ != nullptr ? transport_->Health() : absl::OkStatus(); };
-  RETURN_IF_ERROR(backend_->Finish([&] {
+  RETURN_IF_ERROR(backend_.Finish([&] {
     if (std::chrono::steady_clock::now() < deadline) return health();
     return absl::DeadlineExceededError(absl::StrFormat(
         "no result after %.0f s. If the die is only slow, raise --timeout; otherwise look for errors in "
@@ -173,6 +218,10 @@ absl::Status Executor::Finish(int rows) {
         limit_s));
   }));
   return health();
+}
+
+void Executor::Abort() {
+  if (transport_ != nullptr) transport_->Abort();
 }
 
 void Executor::Disconnect() {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "comm/transport.h"
 #include "kernels/backend.h"
+#include "runtime/hooks.h"
 #include "runtime/plan/program.h"
 
 namespace tandem {
@@ -24,10 +24,15 @@ struct Pass {
 // All calls are made on the die's thread. Those that run something return once the die has finished.
 class Executor {
  public:
-  Executor(const ModelSpec& spec, const RunConfig& config, std::unique_ptr<Backend> backend);
+  Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& hooks, int index, Backend& backend);
 
-  absl::Status Allocate(const Placement& placement, int die, const Capacity& capacity);
   void Connect(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
+  absl::Status Allocate(const Regions<size_t>& bytes, size_t paged_bytes);
+  Regions<std::byte*> addresses() const;
+  void Assign(Program program) { program_ = std::move(program); }
+
+  // The GB/s of weights that the last product of a decode step reads, by itself; 0 if there is none.
+  absl::StatusOr<double> MeasureLastProduct();
 
   // Start-up, in this order, with all dies finishing one step before any begins the next. Loading a
   // kernel can wait for a running one, so each is first run while no die is waiting for another.
@@ -39,6 +44,9 @@ class Executor {
   // Copies the logits of up to Capacity::kHeadRows rows of the last prefill pass to the host.
   absl::Status FetchLogits(int first_row, int rows);
 
+  // Ends the die's waits for others. Safe from any thread.
+  void Abort();
+
   // Drops the graphs and the link. Every die does so before any frees its memory.
   void Disconnect();
 
@@ -47,8 +55,8 @@ class Executor {
   absl::Span<const float> Logits(int row) const;
 
   const Program& program() const { return program_; }
-  Backend& backend() const { return *backend_; }
-  Transport* transport() const { return transport_.get(); }
+  Backend& backend() const { return backend_; }
+  int index() const { return index_; }
 
  private:
   // A stretch of a decode step: a graph if it has one, else ops to queue one by one.
@@ -59,27 +67,30 @@ class Executor {
   };
 
   Step MakeStep(Phase phase, int rows) const;
-  std::vector<Op> HeadOps(int first_row) const;
+  ProjectOp HeadOf(int first_row) const;
   std::vector<Piece> CutDecode(int rows) const;
   void FillInput(const Pass& pass);
   absl::Status CopyInput(int rows);
   absl::Status Enqueue(absl::Span<const Op> ops, const Step& step);
   absl::Status Enqueue(const Piece& piece, const Step& step);
+  absl::Status EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step);
   absl::Status EnqueuePrefill(const Pass& pass);
   absl::Status CopyLogits(int rows);
   absl::Status Finish(int rows);
 
   const ModelSpec& spec_;
   const RunConfig& config_;
+  const Hooks& hooks_;
+  const int index_;
+  Backend& backend_;
 
   // In the order of their dependence, as they are destroyed in reverse.
-  std::unique_ptr<Backend> backend_;
   Regions<Memory> memory_;
   Program program_;
   std::unique_ptr<Transport> transport_;
   std::vector<std::vector<Piece>> decode_;  // [rows - 1].
 
-  uint32_t next_tag_ = 1;
+  uint32_t next_tag_ = kFirstCount;
   std::vector<uint8_t> embedding_scratch_;
 };
 

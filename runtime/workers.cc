@@ -1,55 +1,54 @@
 #include "runtime/workers.h"
 
-#include <chrono>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 
 namespace tandem {
 
-Workers::Workers(int dies) {
-  for (int die = 1; die < dies; ++die) threads_.emplace_back([this, die] { Serve(die); });
+Workers::Workers(std::vector<Backend*> dies) : dies_(std::move(dies)) {
+  for (int die = 1; die < static_cast<int>(dies_.size()); ++die)
+    threads_.emplace_back([this, die] { Serve(die); });
 }
 
 Workers::~Workers() {
-  job_ = nullptr;
+  task_ = nullptr;
   ++round_;
-  Notify();
+  changed_.Notify();
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Workers::RunOnAll(absl::FunctionRef<void(int die)> job) {
-  job_ = &job;
+absl::Status Workers::RunOnAll(absl::FunctionRef<absl::Status(int die)> job,
+                               absl::FunctionRef<void()> release) {
+  std::mutex mutex;
+  absl::Status failure;
+  const auto run = [&](int die) {
+    absl::Status status = dies_[die]->Bind();
+    if (status.ok()) status = job(die);
+    if (status.ok()) return;
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (!failure.ok()) return;
+    failure = absl::Status(status.code(), absl::StrCat(dies_[die]->info().name, ": ", status.message()));
+    release();
+  };
+  const absl::FunctionRef<void(int)> task = run;
+  task_ = &task;
   running_ = static_cast<int>(threads_.size());
   ++round_;
-  Notify();
-  job(0);
-  WaitUntil([this] { return running_ == 0; });
+  changed_.Notify();
+  run(0);
+  changed_.Await([this] { return running_ == 0; });
+  task_ = nullptr;
+  return failure;
 }
 
 void Workers::Serve(int die) {
   for (uint64_t served = 0;; ++served) {
-    WaitUntil([&] { return round_ != served; });
-    if (job_ == nullptr) return;
-    (*job_)(die);
-    if (--running_ == 0) Notify();
+    changed_.Await([&] { return round_ != served; });
+    if (task_ == nullptr) return;
+    (*task_)(die);
+    if (--running_ == 0) changed_.Notify();
   }
-}
-
-void Workers::WaitUntil(absl::FunctionRef<bool()> ready) {
-  // Longer than the host takes between two tokens; waking a sleeper costs tens of microseconds.
-  const auto sleep_at = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
-  while (!ready()) {
-    if (std::chrono::steady_clock::now() > sleep_at) {
-      std::unique_lock<std::mutex> lock(mutex_);
-      changed_.wait(lock, ready);
-      return;
-    }
-    std::this_thread::yield();
-  }
-}
-
-void Workers::Notify() {
-  // Taking the lock orders this after a sleeper's last look at its condition.
-  const std::lock_guard<std::mutex> lock(mutex_);
-  changed_.notify_all();
 }
 
 }  // namespace tandem

@@ -27,9 +27,6 @@ absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Back
                                                           const std::vector<Route>& routes,
                                                           bool by_kernel = true);
 
-// Every direction in which dies exchange data under `shape`, and its reverse.
-std::vector<Route> AllRoutes(const LinkShape& shape);
-
 // `peer_access` is PeerAccess::status for AllRoutes(shape). Without it, Comm::kPeer is refused and NCCL is
 // told not to try. kUnavailable also if NCCL cannot be loaded, or is too old for these dies. The ends are
 // destroyed on their dies' threads, all at once, and before the dies.

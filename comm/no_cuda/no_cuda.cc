@@ -18,13 +18,16 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
   return NoCuda();
 }
 
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> CreatePeerTransports(
-    const std::vector<Backend*>& /*dies*/, const LinkOptions& /*options*/) {
+absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Backend*>& /*dies*/,
+                                                          const std::vector<Route>& /*routes*/,
+                                                          bool /*by_kernel*/) {
   return NoCuda();
 }
 
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> CreateNcclTransports(
-    const std::vector<Backend*>& /*dies*/, const LinkOptions& /*options*/) {
+absl::StatusOr<Transports> CreateGpuTransports(Comm /*comm*/, const std::vector<Backend*>& /*dies*/,
+                                               const LinkShape& /*shape*/,
+                                               const absl::Status& /*peer_access*/,
+                                               absl::Duration /*timeout*/) {
   return NoCuda();
 }
 

@@ -19,12 +19,37 @@ const float* OutputOf(const Op& op) {
 
 }  // namespace
 
+bool Feeds(const Op& op, const Op& next) {
+  const auto* sum = std::get_if<AllReduceOp>(&next);
+  return sum != nullptr && OutputOf(op) == sum->x && !IsBarrier(op);
+}
+
+Op FromRow(Op product, size_t first) {
+  const auto skip = [first](auto*& buffer, size_t width) { buffer += buffer != nullptr ? first * width : 0; };
+  if (auto* project = std::get_if<ProjectOp>(&product)) {
+    ProjectOp::Target& target = project->targets[0];
+    skip(project->input.x, target.matrix.cols);
+    skip(project->input.gate, target.matrix.cols);
+    skip(target.out, target.matrix.rows);
+    return product;
+  }
+  auto& down = std::get<ExpertsDownOp>(product);
+  const size_t used = down.used;
+  skip(down.choices, used);
+  skip(down.gate, used * down.down.cols);
+  skip(down.up, used * down.down.cols);
+  skip(down.shared_gate, down.shared_down.cols);
+  skip(down.shared_up, down.shared_down.cols);
+  skip(down.shared_logit, 1);
+  skip(down.out, down.down.rows);
+  return product;
+}
+
 std::vector<Op> FoldExchanges(const std::vector<Op>& ops) {
   std::vector<Op> folded;
   for (const Op& op : ops) {
-    const auto* sum = std::get_if<AllReduceOp>(&op);
-    if (sum != nullptr && !folded.empty() && OutputOf(folded.back()) == sum->x && !IsBarrier(folded.back())) {
-      *BarrierField(folded.back()) = sum->barrier;
+    if (!folded.empty() && Feeds(folded.back(), op)) {
+      *BarrierField(folded.back()) = std::get<AllReduceOp>(op).barrier;
     } else {
       folded.push_back(op);
     }
@@ -34,7 +59,7 @@ std::vector<Op> FoldExchanges(const std::vector<Op>& ops) {
 
 bool IsBarrier(const Op& op) {
   const int* barrier = BarrierField(op);
-  return std::holds_alternative<AllReduceOp>(op) || (barrier != nullptr && *barrier != kNoBarrier);
+  return IsExchange(op) || (barrier != nullptr && *barrier != kNoBarrier);
 }
 
 }  // namespace tandem

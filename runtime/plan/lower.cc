@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <initializer_list>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "kernels/base/arena.h"
+#include "runtime/plan/stream.h"
 
 namespace tandem {
 namespace {
 
-// Every block ends in a projection onto the residual, of which each die computes a partial sum. Die 0
-// adds its part to the residual and the others overwrite theirs, so that a plain in-place all-reduce
-// leaves the new residual on every die.
+// Every block ends in a projection onto the residual, of which each die computes a partial sum. A group's
+// first die adds its part to the residual and the others overwrite theirs, so that a plain in-place
+// all-reduce leaves the new residual on every die.
 class Lowering {
  public:
   Lowering(const ModelSpec& spec, const Placement& placement, int die, const Capacity& capacity,
@@ -28,14 +30,60 @@ class Lowering {
         work_(addresses.work),
         host_(addresses.host) {}
 
-  Program Build() {
+  void AddStage() {
     program_.input = TakeInput(work_);
     program_.host_input = TakeInput(host_);
-    for (const Layer& layer : spec_.layers) {
+    const int stage = placement_.StageOf(die_);
+    if (stage == placement_.stages()) return;
+    const bool is_last = stage == placement_.stages() - 1;
+
+    // Every die of a group has the whole residual, so each hands it to its own successor.
+    const Message whole = {{{residual(), spec_.width, spec_.width}}, 1};
+    program_.takes_embedding = stage == 0;
+    if (stage > 0) program_.prefill.emplace_back(ReceiveOp{whole, die_ - placement_.group_size()});
+    for (int index = placement_.Layers(stage).begin; index < placement_.Layers(stage).end; ++index) {
+      const Layer& layer = spec_.layers[index];
       std::visit([&](const auto& mixer) { AddBlock(mixer, layer.mixer_norm); }, layer.mixer);
       std::visit([&](const auto& ffn) { AddBlock(ffn, layer.ffn_norm); }, layer.ffn);
     }
-    AddHead();
+    if (!is_last) {
+      program_.prefill.emplace_back(SendOp{whole, die_ + placement_.group_size(), program_.all_reduces});
+      program_.message_floats = whole.floats(static_cast<int>(rows_));
+    }
+    program_.decode = program_.prefill;
+    if (is_last) AddHead();
+  }
+
+  // Takes part of the products in `owner`'s decode ops, and returns the ops that this die runs for them.
+  std::vector<Op> Help(Lowering& owner) {
+    std::vector<Op> kept;
+    std::vector<Op> taken;
+    int barrier = 0;
+    for (const Op& op : owner.program_.decode) {
+      const size_t used = work_.used();
+      const std::optional<Handoff> handoff =
+          HandOff(op, *placement_.arrangement().streaming, capacity_.sequences, work_);
+      program_.message_floats = std::max(program_.message_floats, (work_.used() - used) / sizeof(float));
+      work_.Rewind(used);
+      scratch_bytes_ =
+          std::max(scratch_bytes_, footprint_.ScratchBytes(op, Phase::kDecode, capacity_.sequences));
+      if (!handoff) {
+        kept.push_back(op);
+        continue;
+      }
+      const Handoff::Side& theirs = handoff->owner;
+      const Handoff::Side& mine = handoff->helper;
+      kept.insert(kept.end(), {SendOp{theirs.inputs, die_, barrier}, theirs.op,
+                               ReceiveOp{theirs.outputs, die_, barrier + 1}});
+      taken.insert(taken.end(), {ReceiveOp{mine.inputs, owner.die_, barrier}, mine.op,
+                                 SendOp{mine.outputs, owner.die_, barrier + 1}});
+      barrier += 2;
+    }
+    owner.program_.decode = std::move(kept);
+    return taken;
+  }
+
+  Program Finish() {
     work_.Rewind(work_.peak());
     program_.scratch = work_.Take<std::byte>(scratch_bytes_);
     program_.bytes = {weights_.peak(), caches_.peak(), work_.peak(), host_.peak()};
@@ -53,8 +101,8 @@ class Lowering {
     return id == kAbsent ? Shard{} : placement_.ShardOf(spec_.weights[id], die_);
   }
 
-  // Gives this die's piece of a weight its address, once. A token reads `used` of its matrices.
-  Matrix Place(WeightId id, int used = 1) {
+  // Gives this die's piece of a weight its address, once.
+  Matrix Place(WeightId id) {
     if (id == kAbsent) return {};
     if (const auto known = placed_.find(id); known != placed_.end()) return known->second;
     const Weight& weight = spec_.weights[id];
@@ -65,7 +113,6 @@ class Lowering {
       const size_t dense_bytes = RowBytes(matrix.type, matrix.cols) * matrix.rows;
       matrix.data = weights_.Take<std::byte>(weight.is_matrix ? footprint_.MatrixBytes(matrix) : dense_bytes);
       program_.loads.push_back({id, shard, matrix});
-      program_.bytes_per_token += dense_bytes * used;
     }
     return placed_[id] = matrix;
   }
@@ -81,7 +128,7 @@ class Lowering {
 
   void Emit(const Op& op) {
     Reserve(op, capacity_.prefill_rows);
-    program_.layers.push_back(op);
+    program_.prefill.push_back(op);
   }
 
   struct Projection {
@@ -107,7 +154,7 @@ class Lowering {
     ProjectOp op;
     op.input = input;
     op.targets[op.target_count++] = {Place(matrix), nullptr, residual()};
-    op.accumulate = die_ == 0;
+    op.accumulate = placement_.RankOf(die_) == 0;
     Emit(op);
   }
 
@@ -121,11 +168,11 @@ class Lowering {
     const size_t kept = work_.used();
     if (HasShare(block)) {
       Add(block, Normed(norm));
-    } else if (die_ != 0) {
+    } else if (placement_.RankOf(die_) != 0) {
       Emit(ClearOp{residual(), spec_.width});
     }
-    if (placement_.dies() > 1)
-      program_.layers.emplace_back(AllReduceOp{residual(), spec_.width, program_.barriers++});
+    if (placement_.group_size() > 1)
+      program_.prefill.emplace_back(AllReduceOp{residual(), spec_.width, program_.all_reduces++});
     work_.Rewind(kept);
   }
 
@@ -149,7 +196,7 @@ class Lowering {
     op.rope_scale = attention.rope.scale;
     op.rope_adjacent = attention.rope.adjacent;
     op.cache_type = capacity_.cache_type;
-    op.context = capacity_.context;
+    op.context = RoundUp(capacity_.context, 8);
     const size_t cache_bytes =
         RowBytes(op.cache_type, op.head_dim) * op.context * op.kv_heads * capacity_.sequences;
     op.k_cache = caches_.Take<std::byte>(cache_bytes);
@@ -196,8 +243,8 @@ class Lowering {
 
     up.input = input;
     up.used = down.used = moe.used;
-    up.gate = Place(moe.experts.gate, moe.used);
-    up.up = Place(moe.experts.up, moe.used);
+    up.gate = Place(moe.experts.gate);
+    up.up = Place(moe.experts.up);
     up.shared_gate = Place(moe.shared.gate);
     up.shared_up = Place(moe.shared.up);
     down.choices = up.choices = work_.Take<ExpertChoice>(rows_ * moe.used);
@@ -207,10 +254,10 @@ class Lowering {
     down.shared_up = up.shared_up_out = Activations(up.shared_gate.rows);
     Emit(up);
 
-    down.down = Place(moe.experts.down, moe.used);
+    down.down = Place(moe.experts.down);
     down.shared_down = Place(moe.shared.down);
     down.out = residual();
-    down.accumulate = die_ == 0;
+    down.accumulate = placement_.RankOf(die_) == 0;
     Emit(down);
   }
 
@@ -232,6 +279,7 @@ class Lowering {
     op.candidates = host_.Take<Candidate>(static_cast<size_t>(capacity_.sequences) * shard.rows);
     op.counts = host_.Take<int32_t>(capacity_.sequences);
     Reserve(op, 1);
+    program_.decode.insert(program_.decode.end(), {program_.head, op});
   }
 
   const ModelSpec& spec_;
@@ -249,9 +297,42 @@ class Lowering {
 
 }  // namespace
 
-Program Lower(const ModelSpec& spec, const Placement& placement, int die, const Capacity& capacity,
-              const Footprint& footprint, const Regions<std::byte*>& addresses) {
-  return Lowering(spec, placement, die, capacity, footprint, addresses).Build();
+std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
+                           const Footprint& footprint, const std::vector<Regions<std::byte*>>& addresses) {
+  std::vector<Lowering> dies;
+  dies.reserve(placement.dies());
+  for (int die = 0; die < placement.dies(); ++die) {
+    dies.emplace_back(spec, placement, die, capacity, footprint,
+                      addresses.empty() ? Regions<std::byte*>() : addresses[die]);
+    dies.back().AddStage();
+  }
+  std::vector<Op> help[2];
+  if (placement.arrangement().streaming) {
+    help[0] = dies[0].Help(dies[1]);
+    help[1] = dies[1].Help(dies[0]);
+  }
+  std::vector<Program> programs(dies.size());
+  std::transform(dies.begin(), dies.end(), programs.begin(), [](Lowering& die) { return die.Finish(); });
+  if (placement.arrangement().streaming) {  // The first die's stage runs first.
+    programs[0].decode.insert(programs[0].decode.end(), help[0].begin(), help[0].end());
+    programs[1].decode.insert(programs[1].decode.begin(), help[1].begin(), help[1].end());
+  }
+  return programs;
+}
+
+LinkShape LinksOf(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
+                  const std::vector<Program>& programs) {
+  LinkShape shape;
+  shape.dies = placement.dies();
+  shape.group_size = placement.group_size();
+  shape.width = spec.width;
+  shape.max_rows = std::max(capacity.prefill_rows, capacity.sequences);
+  for (int die = 0; die + shape.group_size < shape.dies; ++die)
+    shape.routes.push_back({die, die + shape.group_size});
+  if (placement.arrangement().streaming) shape.routes.push_back({1, 0});
+  for (const Program& program : programs)
+    shape.message_floats = std::max(shape.message_floats, program.message_floats);
+  return shape;
 }
 
 }  // namespace tandem

@@ -21,6 +21,12 @@ std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, co
 LinkShape LinksOf(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
                   const std::vector<Program>& programs);
 
+// Whether `op` is a product and `next` the all-reduce of its result.
+bool Feeds(const Op& op, const Op& next);
+
+// Such a product, for the rows of a step from `first` on.
+Op FromRow(Op product, size_t first);
+
 // Folds each all-reduce into the op that produces its input, where there is one.
 std::vector<Op> FoldExchanges(const std::vector<Op>& ops);
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "kernels/base/arithmetic.h"
 
@@ -25,29 +26,63 @@ std::vector<int> RequiredSteps(const ModelSpec& spec) {
   return steps;
 }
 
+// Shares out `steps` by `weights`. What is left after rounding down goes to those that are owed most.
+std::vector<int> Apportion(int steps, const std::vector<double>& weights, std::vector<double>& owed) {
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  owed.resize(weights.size());
+  std::vector<int> shares(weights.size());
+  int left = steps;
+  for (size_t rank = 0; rank < weights.size(); ++rank) {
+    const double due = steps * weights[rank] / total;
+    shares[rank] = static_cast<int>(due);
+    owed[rank] += due - shares[rank];
+    left -= shares[rank];
+  }
+  std::vector<int> order(weights.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return owed[a] > owed[b]; });
+  for (int i = 0; i < left; ++i) {
+    ++shares[order[i]];
+    --owed[order[i]];
+  }
+  return shares;
+}
+
 int Total(const std::vector<Range>& runs) {
   return std::accumulate(runs.begin(), runs.end(), 0, [](int sum, Range run) { return sum + run.size(); });
 }
 
 }  // namespace
 
-Placement::Placement(const ModelSpec& spec, int dies) : dies_(dies) {
+Placement::Placement(const ModelSpec& spec, Arrangement arrangement) : arrangement_(std::move(arrangement)) {
   const std::vector<int> required = RequiredSteps(spec);
-  // Left-over steps go round the dies from layer to layer, which evens out their memory.
-  std::map<std::string, int> next_favoured;
+  const int ranks = group_size();
+  std::vector<int> stage_of_layer;
+  for (int stage = 0; stage < stages(); ++stage) stage_of_layer.resize(Layers(stage).end, stage);
+
+  // What a die is owed from rounding carries over to the same axis of the next layer, which evens out memory.
+  std::map<std::pair<int, std::string>, std::vector<double>> owed_by_axis;
   for (size_t id = 0; id < spec.axes.size(); ++id) {
     const Axis& axis = spec.axes[id];
+    const int stage = axis.layer == kAbsent ? stages() - 1 : stage_of_layer[axis.layer];
     const int preferred = std::lcm(required[id], axis.preferred_step);
-    const int step = axis.units / preferred >= dies ? preferred : required[id];
-    const int steps = CeilDiv(axis.units, step);
-    int& favoured = next_favoured[axis.name];
-    std::vector<int>& cuts = cuts_.emplace_back(1, 0);
-    for (int die = 0; die < dies; ++die) {
-      const bool gets_more = (die - favoured + dies) % dies < steps % dies;
-      cuts.push_back(std::min(axis.units, cuts.back() + (steps / dies + (gets_more ? 1 : 0)) * step));
+    const int step = axis.units / preferred >= ranks ? preferred : required[id];
+    std::vector<double> weights(ranks, 1);
+    if (!arrangement_.die_weights.empty()) {
+      std::copy_n(&arrangement_.die_weights[static_cast<size_t>(stage) * ranks], ranks, weights.begin());
     }
-    favoured = (favoured + steps) % dies;
+    std::vector<int>& cuts = cuts_.emplace_back(1, 0);
+    for (const int steps : Apportion(CeilDiv(axis.units, step), weights, owed_by_axis[{stage, axis.name}])) {
+      cuts.push_back(std::min(axis.units, cuts.back() + steps * step));
+    }
   }
+}
+
+Range Placement::Layers(int stage) const {
+  const std::vector<int>& counts = arrangement_.stage_layers;
+  if (stage >= stages()) return {};
+  const int begin = std::accumulate(counts.begin(), counts.begin() + stage, 0);
+  return {begin, begin + counts[stage]};
 }
 
 std::vector<Range> Placement::Runs(const Extent& extent, int die) const {

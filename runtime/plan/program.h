@@ -61,6 +61,7 @@ struct Program {
   std::vector<Op> decode;
   bool takes_embedding = false;
   int all_reduces = 0;
+  size_t message_floats = 0;  // At least the largest message that it sends or takes for helping.
 
   ProjectOp head;  // Residual to this die's logits. No targets if it has no share of the vocabulary.
   CandidatesOp candidates;

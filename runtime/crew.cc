@@ -1,0 +1,180 @@
+#include "runtime/crew.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "kernels/base/status.h"
+#include "runtime/linker.h"
+#include "runtime/loader.h"
+#include "runtime/plan/cost.h"
+#include "runtime/plan/lower.h"
+
+namespace tandem {
+
+absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(ModelSpec spec, const RunConfig& config,
+                                                  const Progress& progress, const Hooks& hooks) {
+  std::unique_ptr<Crew> crew(new Crew(std::move(spec), hooks));
+  RETURN_IF_ERROR(crew->Open(config));
+  RETURN_IF_ERROR(crew->Allocate());
+  RETURN_IF_ERROR(crew->Load(progress));
+  if (crew->plan_.arrangement.streaming && !config.stream_share) RETURN_IF_ERROR(crew->MeasureStreaming());
+  RETURN_IF_ERROR(crew->WarmUp());
+  crew->Summarize();
+  return crew;
+}
+
+Crew::~Crew() {
+  if (!workers_) return;
+  const auto disconnect = [this](int die) {
+    executors_[die]->Disconnect();
+    return absl::OkStatus();
+  };
+  workers_->RunOnAll(disconnect).IgnoreError();
+}
+
+absl::Status Crew::OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job) {
+  RETURN_IF_ERROR(failure_);
+  failure_ = workers_->RunOnAll([&](int die) { return job(*executors_[die]); },
+                                [this] {
+                                  for (const auto& executor : executors_) executor->Abort();
+                                });
+  return failure_;
+}
+
+absl::Status Crew::Open(const RunConfig& config) {
+  RunConfig with_dies = config;
+  ASSIGN_OR_RETURN(dies_, OpenDies(spec_, with_dies, hooks_));
+  ASSIGN_OR_RETURN(plan_, MakePlan(spec_, with_dies, dies_.machine));
+  for (const std::string& choice : plan_.choices) spdlog::info("auto: {}", choice);
+  RETURN_IF_ERROR(plan_.fit);
+  info_.config = plan_.config;
+  info_.vocabulary = spec_.vocabulary;
+  if (info_.config.context > spec_.context) {
+    spdlog::warn("the model was trained for {} tokens; expect poor text beyond them", spec_.context);
+  }
+  if (plan_.dies.size() < dies_.backends.size()) {
+    dies_.peer_access.reset();
+    dies_.backends.resize(plan_.dies.size());
+  }
+
+  std::vector<Backend*> backends;
+  for (const auto& backend : dies_.backends) {
+    executors_.push_back(
+        std::make_unique<Executor>(spec_, info_.config, hooks_, static_cast<int>(backends.size()), *backend));
+    backends.push_back(backend.get());
+  }
+  workers_.emplace(backends);
+  ASSIGN_OR_RETURN(Transports ends, LinkDies(plan_, dies_, *workers_, hooks_, info_.config));
+  if (!ends.empty()) info_.route = ends[0]->DescribeRoute();
+  if (!info_.route.empty()) spdlog::info("route: {}", info_.route);
+  for (size_t die = 0; die < ends.size(); ++die) executors_[die]->Connect(std::move(ends[die]));
+  return absl::OkStatus();
+}
+
+absl::Status Crew::Allocate() {
+  const std::vector<Program> sizes =
+      Lower(spec_, Placement(spec_, plan_.arrangement), plan_.capacity, *dies_.machine.footprint);
+  RETURN_IF_ERROR(OnAllDies([&](Executor& die) {
+    return die.Allocate(sizes[die.index()].bytes, plan_.dies[die.index()].paged_bytes);
+  }));
+  Assign(plan_.arrangement);
+  return absl::OkStatus();
+}
+
+void Crew::Assign(const Arrangement& arrangement) {
+  std::vector<Regions<std::byte*>> addresses(executors_.size());
+  for (const auto& die : executors_) addresses[die->index()] = die->addresses();
+  std::vector<Program> programs =
+      Lower(spec_, Placement(spec_, arrangement), plan_.capacity, *dies_.machine.footprint, addresses);
+  for (const auto& die : executors_) die->Assign(std::move(programs[die->index()]));
+}
+
+// Every die has finished loading when this returns, which publishes its weights to a die that helps.
+absl::Status Crew::Load(const Progress& progress) {
+  std::mutex mutex;
+  size_t total = 0;
+  size_t done = 0;
+  for (const auto& die : executors_) total += BytesToLoad(die->program());
+  RETURN_IF_ERROR(OnAllDies([&](Executor& die) {
+    return LoadWeights(spec_, die.program(), die.backend(), [&](size_t bytes) {
+      const std::lock_guard<std::mutex> lock(mutex);
+      done += bytes;
+      if (progress) progress("loading", done, total);
+    });
+  }));
+  if (info_.config.memory == MemoryKind::kManaged) {
+    const absl::Time start = absl::Now();
+    RETURN_IF_ERROR(OnAllDies([](Executor& die) {
+      RETURN_IF_ERROR(die.backend().SettleWeights());
+      return die.backend().Finish(absl::OkStatus);
+    }));
+    info_.migration_ms = absl::ToDoubleMilliseconds(absl::Now() - start);
+    spdlog::info("managed weights reached their dies in {:.1f} ms at start-up", *info_.migration_ms);
+  }
+  // Last, so that it is still in the page cache and no token waits for the disk.
+  PageIn(spec_.embedding);
+  return absl::OkStatus();
+}
+
+// Both dies work on the head at once, half each: one from its own memory, the other across the link.
+absl::Status Crew::MeasureStreaming() {
+  Arrangement arrangement = plan_.arrangement;
+  arrangement.streaming = {/*share=*/0.5, /*min_bytes=*/0};
+  Assign(arrangement);
+  double gb_per_s[2] = {};
+  RETURN_IF_ERROR(OnAllDies([&](Executor& die) -> absl::Status {
+    ASSIGN_OR_RETURN(gb_per_s[die.index()], die.MeasureLastProduct());
+    return absl::OkStatus();
+  }));
+  const size_t owner = arrangement.stage_layers.size() - 1;
+  const double local = gb_per_s[owner];
+  const double remote = gb_per_s[1 - owner];
+  arrangement.streaming = StreamingFor(local, remote, dies_.backends[0]->info().kind, info_.config.comm);
+  Assign(arrangement);
+  info_.config.stream_share = arrangement.streaming->share;
+  spdlog::info(
+      "auto: --stream-share {:.3f} for products above {} KiB (measured: the matvec reads {:.1f} GB/s locally "
+      "and "
+      "{:.1f} from the other die)",
+      arrangement.streaming->share, arrangement.streaming->min_bytes >> 10, local, remote);
+  return absl::OkStatus();
+}
+
+// Runs every kind of pass once, so that nothing is loaded or connected later, and records the graphs.
+absl::Status Crew::WarmUp() {
+  const RunConfig& config = info_.config;
+  const auto capture = [](Executor& die) { return die.Capture(); };
+  if (config.dies.kind == DieKind::kCpu) return OnAllDies(capture);
+
+  const std::vector<Token> tokens(RunConfig::kMaxSequences, 0);
+  const auto run = [&](Phase phase, int count) {
+    std::vector<RowInfo> rows(count);
+    for (int i = 0; i < count; ++i) rows[i] = phase == Phase::kDecode ? RowInfo{i, 0} : RowInfo{0, i};
+    return OnAllDies([&](Executor& die) { return die.Run({phase, {tokens.data(), rows.size()}, rows}); });
+  };
+  RETURN_IF_ERROR(OnAllDies([](Executor& die) { return die.WarmUpAlone(); }));
+  RETURN_IF_ERROR(run(Phase::kPrefill, std::min(config.chunk, RunConfig::kMaxSequences)));
+  RETURN_IF_ERROR(run(Phase::kDecode, config.sequences));
+  RETURN_IF_ERROR(OnAllDies(capture));
+  return run(Phase::kDecode, 1);
+}
+
+void Crew::Summarize() {
+  info_.bytes_per_token = plan_.bytes_per_token;
+  for (const auto& die : executors_) {
+    const DiePlan& planned = plan_.dies[die->index()];
+    const DieInfo& info = die->backend().info();
+    const size_t link_bytes = LinkBytes(info_.config.comm, info.kind, plan_.links, die->index());
+    const DieUsage& usage = info_.dies.emplace_back(
+        DieUsage{info, planned.weight_bytes, planned.cache_bytes, planned.work_bytes + link_bytes,
+                 planned.total_bytes - planned.link_bytes + link_bytes});
+    spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
+                 usage.cache_bytes >> 20, usage.work_bytes >> 20);
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,53 @@
+// The dies of one engine, from start-up to shutdown.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/dies.h"
+#include "runtime/engine.h"
+#include "runtime/executor.h"
+#include "runtime/workers.h"
+
+namespace tandem {
+
+class Crew {
+ public:
+  // Plans, links, loads and warms up. Everything that the dies will ever need is allocated here.
+  static absl::StatusOr<std::unique_ptr<Crew>> Start(ModelSpec spec, const RunConfig& config,
+                                                     const Progress& progress, const Hooks& hooks);
+
+  // All dies stop before any frees memory, since each may be reading or writing the others'.
+  ~Crew();
+
+  // The first die to fail releases the others from their waits, and its error is final.
+  absl::Status OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job);
+
+  const absl::Status& failure() const { return failure_; }
+  const ModelSpec& spec() const { return spec_; }
+  const EngineInfo& info() const { return info_; }
+  const std::vector<std::unique_ptr<Executor>>& executors() const { return executors_; }
+
+ private:
+  Crew(ModelSpec spec, Hooks hooks) : spec_(std::move(spec)), hooks_(std::move(hooks)) {}
+
+  absl::Status Open(const RunConfig& config);
+  absl::Status Allocate();
+  void Assign(const Arrangement& arrangement);
+  absl::Status Load(const Progress& progress);
+  absl::Status MeasureStreaming();
+  absl::Status WarmUp();
+  void Summarize();
+
+  const ModelSpec spec_;
+  const Hooks hooks_;
+  EngineInfo info_;
+  Plan plan_;
+  Dies dies_;
+  std::vector<std::unique_ptr<Executor>> executors_;
+  std::optional<Workers> workers_;
+  absl::Status failure_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,145 @@
+#include "runtime/linker.h"
+
+#include <spdlog/spdlog.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "comm/thread_transport.h"
+#include "comm/trial.h"
+#include "kernels/base/status.h"
+
+namespace tandem {
+namespace {
+
+constexpr absl::Duration kTrialPatience = absl::Seconds(10);
+
+class Linker {
+ public:
+  Linker(const Plan& plan, Dies& dies, Workers& workers, const Hooks& hooks)
+      : config_(plan.config),
+        shape_(plan.links),
+        comms_(plan.comms),
+        dies_(dies),
+        workers_(workers),
+        hooks_(hooks) {
+    for (const auto& backend : dies.backends) backends_.push_back(backend.get());
+  }
+
+  absl::StatusOr<Transports> Link(Comm& chosen) {
+    const bool by_hand = config_.comm != Comm::kAuto;
+    if (IsGpu() && shape_.dies > 2) RETURN_IF_ERROR(WidenPeerAccess());
+    absl::StatusOr<Transports> ends;
+    for (const Comm comm : comms_) {
+      ends = Try(comm);
+      if (ends.ok()) {
+        chosen = comm;
+        if (by_hand) return ends;
+        const absl::Status& access = dies_.machine.peer_access;
+        spdlog::info(
+            "auto: --comm {} ({})", ToString(comm),
+            access.ok() ? "the fastest predicted that passed its trial" : std::string(access.message()));
+        return ends;
+      }
+      ends =
+          absl::Status(ends.status().code(), absl::StrCat("--comm ", std::string(ToString(comm)),
+                                                          " does not work here: ", ends.status().message()));
+      if (!by_hand) spdlog::warn("{}", std::string(ends.status().message()));
+    }
+    return ends;
+  }
+
+ private:
+  bool IsGpu() const { return config_.dies.kind != DieKind::kCpu; }
+
+  absl::Status TryAccess(const LinkShape& shape) {
+    dies_.peer_access.reset();
+    ASSIGN_OR_RETURN(dies_.peer_access, TryPeerAccess(backends_, AllRoutes(shape), hooks_.kernels_run));
+    dies_.machine.peer_access = dies_.peer_access->status();
+    return absl::OkStatus();
+  }
+
+  // The plan was made knowing only the first two dies' link: a GPU can have few peers, so the others are
+  // tried once it is known which are needed.
+  absl::Status WidenPeerAccess() {
+    RETURN_IF_ERROR(TryAccess(shape_));
+    if (dies_.machine.peer_access.ok() || config_.comm != Comm::kAuto) return absl::OkStatus();
+    const std::string fault(dies_.machine.peer_access.message());
+    comms_ = {Comm::kHost};
+    if (shape_.group_size == 1 || shape_.routes.empty()) return absl::OkStatus();
+
+    LinkShape groups = shape_;
+    groups.routes.clear();
+    RETURN_IF_ERROR(TryAccess(groups));
+    if (!dies_.machine.peer_access.ok()) return absl::OkStatus();
+    spdlog::info("auto: stages hand over through host memory ({})", fault);
+    shape_.routes_through_host = true;
+    comms_ = {Comm::kPeer, Comm::kHost};
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Transports> Try(Comm comm) {
+    const absl::Duration timeout = absl::Seconds(config_.timeout_s);
+    std::vector<std::optional<Trial>> trials(shape_.dies);
+    RETURN_IF_ERROR(workers_.RunOnAll([&](int die) -> absl::Status {
+      ASSIGN_OR_RETURN(trials[die], Trial::Create(*backends_[die], shape_, die));
+      return absl::OkStatus();
+    }));
+    ASSIGN_OR_RETURN(Transports ends, IsGpu() ? CreateGpuTransports(comm, backends_, shape_,
+                                                                    dies_.machine.peer_access, timeout)
+                                              : CreateThreadTransports(comm, shape_, timeout));
+    for (int die = 0; die < shape_.dies && hooks_.wrap_transport; ++die) {
+      ends[die] = hooks_.wrap_transport(comm, die, std::move(ends[die]));
+    }
+    const absl::Status outcome = workers_.RunOnAll(
+        [&](int die) {
+          return trials[die]->Run(*ends[die], std::min(timeout, kTrialPatience), hooks_.kernels_run);
+        },
+        [&] {
+          for (const auto& end : ends) end->Abort();
+        });
+    if (outcome.ok()) return ends;
+    RETURN_IF_ERROR(workers_.RunOnAll([&](int die) {
+      ends[die].reset();
+      return absl::OkStatus();
+    }));
+    return absl::Status(outcome.code(), absl::StrCat(outcome.message(), "; try another --comm"));
+  }
+
+  const RunConfig& config_;
+  LinkShape shape_;
+  std::vector<Comm> comms_;
+  Dies& dies_;
+  Workers& workers_;
+  const Hooks& hooks_;
+  std::vector<Backend*> backends_;
+};
+
+}  // namespace
+
+absl::StatusOr<Transports> LinkDies(const Plan& plan, Dies& dies, Workers& workers, const Hooks& hooks,
+                                    RunConfig& config) {
+  Transports ends;
+  if (plan.links.dies > 1) {
+    ASSIGN_OR_RETURN(ends, Linker(plan, dies, workers, hooks).Link(config.comm));
+  } else if (config.comm == Comm::kAuto) {
+    config.comm = Comm::kNone;
+    spdlog::info("auto: --comm none (one die exchanges nothing)");
+  }
+  if (config.graphs != Graphs::kAuto) return ends;
+  const char* reason = "predicted fastest: one launch per token";
+  config.graphs = Graphs::kWhole;
+  if (config.dies.kind == DieKind::kCpu) {
+    config.graphs = Graphs::kOff;
+    reason = "CPU dies have none";
+  } else if (config.comm == Comm::kCopy) {
+    config.graphs = Graphs::kFragments;
+    reason = "peer copies cannot be captured";
+  }
+  spdlog::info("auto: --graphs {} ({})", ToString(config.graphs), reason);
+  return ends;
+}
+
+}  // namespace tandem
