@@ -22,7 +22,7 @@ class SynthCommand final : public Command {
 
   void Declare(Flags& flags) override {
     output_.Declare(flags, /*type_required=*/false);
-    flags.Integer("--layers", "Layers, of which every fourth has attention (default: 40)", 1, 256, &layers_);
+    flags.Integer("--layers", "Layers, of which every fourth has attention (default: 40)", 4, 256, &layers_);
   }
 
   absl::Status Run() override {

@@ -117,7 +117,7 @@ absl::StatusOr<std::string> FetchFromHub(const std::string& reference, const Pro
     const std::optional<std::string> path = FindCached(model, cache, /*listed=*/false);
     if (!path) return listing.status();
     spdlog::warn("using the cached {}, because the hub did not list its files: {}", *path,
-                 std::string(listing.status().message()));
+                 std::string{listing.status().message()});
     return *path;
   }
   const Obtain fetch = [&](const std::vector<HubFile>& files) {
@@ -126,7 +126,7 @@ absl::StatusOr<std::string> FetchFromHub(const std::string& reference, const Pro
   ASSIGN_OR_RETURN(std::string path, Assemble(model, *listing, cache.SnapshotFolder(listing->commit), fetch));
   // A cache that another user filled may be read-only, and serves all the same.
   if (const absl::Status recorded = cache.Record(*listing); !recorded.ok()) {
-    spdlog::warn("the next run will ask the hub again: {}", std::string(recorded.message()));
+    spdlog::warn("the next run will ask the hub again: {}", std::string{recorded.message()});
   }
   return path;
 }
