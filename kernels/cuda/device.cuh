@@ -37,7 +37,7 @@ void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const A
       &overlap,           queue.dependent_launch && queue.follows_kernel ? 1U : 0U};
   queue.error = cudaLaunchKernelEx(&config, kernel, args...);
 #else
-  kernel<<<shape.blocks, shape.threads, shape.shared_bytes, queue.stream> > >(args...);
+  kernel<<<shape.blocks, shape.threads, shape.shared_bytes, queue.stream>>>(args...);
   queue.error = cudaGetLastError();
 #endif
   queue.follows_kernel = true;
