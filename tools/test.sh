@@ -13,7 +13,7 @@ mode=auto
 pytest_options=()
 for argument; do
   case $argument in
-    --full) pytest_options=(--full) ;;
+    --full) pytest_options=(--full) && export TANDEM_TEST_FULL=1 ;;
     --k80 | --cpu) mode=${argument#--} ;;
     -h | --help) echo "$usage" && exit ;;
     *) say "unknown option $argument; $usage" && exit 2 ;;

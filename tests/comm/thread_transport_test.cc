@@ -1,9 +1,6 @@
+// What the transports of CPU dies promise beyond the contract of every transport.
 #include "comm/thread_transport.h"
 
-#include <chrono>
-#include <cmath>
-#include <functional>
-#include <random>
 #include <thread>
 #include <vector>
 
@@ -15,109 +12,56 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 
-constexpr absl::Duration kPatience = absl::Seconds(60);
-constexpr int kMaxFloats = 300;
-
-void OnEachDie(int dies, const std::function<void(int)>& body) {
-  std::vector<std::thread> threads;
-  threads.reserve(dies);
-  for (int die = 0; die < dies; ++die) threads.emplace_back(body, die);
-  for (std::thread& thread : threads) thread.join();
+Transports Link(absl::Duration timeout = absl::InfiniteDuration()) {
+  return CreateThreadTransports(Comm::kPeer, {2, 2, 100, 3, {{0, 1}}, 50}, timeout);
 }
 
-absl::Status Reduce(Transport& end, std::vector<float>& x, int barrier, int rows = 1) {
-  Step step;
-  step.rows = rows;
-  return end.AllReduce({x.data(), static_cast<int>(x.size()) / rows, barrier}, step);
+absl::Status Reduce(Transport& end, int rows, int barrier) {
+  std::vector<float> x(size_t{100} * rows);
+  return end.AllReduce({x.data(), 100, barrier}, {Phase::kDecode, rows});
 }
 
-int RowsAt(int barrier) { return 1 + barrier % 3; }
-
-// The sizes vary widely, so that the order of a sum shows in its bits.
-std::vector<float> Part(int die, int barrier) {
-  std::minstd_rand random(1000 * die + barrier + 1);
-  std::vector<float> part(static_cast<size_t>(RowsAt(barrier)) * (1 + barrier % 100));
-  for (float& value : part) {
-    value = static_cast<float>(random() % 2001) / 7 - 140;
-    value = std::ldexp(value, static_cast<int>(random() % 12));
-  }
-  return part;
-}
-
-std::vector<float> SumInRankOrder(int dies, int barrier) {
-  std::vector<float> sum = Part(0, barrier);
-  for (int die = 1; die < dies; ++die) {
-    const std::vector<float> part = Part(die, barrier);
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += part[i];
-  }
-  return sum;
-}
-
-TEST(ThreadTransportTest, EveryDieGetsTheSumInRankOrderWhateverTheDelays) {
-  for (int dies = 1; dies <= 4; ++dies) {
-    const auto ends = CreateThreadTransports(dies, kMaxFloats, kPatience);
-    OnEachDie(dies, [&](int die) {
-      std::minstd_rand random(die + 1);
-      int wrong = 0;
-      for (int barrier = 0; barrier < 300; ++barrier) {
-        // Long enough, at times, to put the others to sleep.
-        if (random() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % 1500));
-        std::vector<float> x = Part(die, barrier);
-        ASSERT_OK(Reduce(*ends[die], x, barrier, RowsAt(barrier)));
-        wrong += x == SumInRankOrder(dies, barrier) ? 0 : 1;
-      }
-      EXPECT_EQ(wrong, 0) << "die " << die << " of " << dies;
-      EXPECT_OK(ends[die]->Health());
-    });
-  }
-}
+Message MessageOf(std::vector<float>& x) { return {{{x.data(), static_cast<int>(x.size())}}, 1}; }
 
 TEST(ThreadTransportTest, ATimeoutNamesTheStalledDieAndTheBarrierAndIsFinal) {
-  const auto ends = CreateThreadTransports(2, kMaxFloats, absl::Milliseconds(20));
-  std::vector<float> x = {1, 2};
-  const absl::Status status = Reduce(*ends[0], x, 17);
-  EXPECT_EQ(status.code(), absl::StatusCode::kDeadlineExceeded);
+  const Transports ends = Link(absl::Milliseconds(20));
+  const absl::Status status = Reduce(*ends[0], 1, 17);
   EXPECT_THAT(ErrorOf(status), AllOf(HasSubstr("die 0 waited 20ms for die 1"), HasSubstr("barrier 17")));
   EXPECT_EQ(ends[0]->Health(), status);
-  EXPECT_EQ(Reduce(*ends[0], x, 18), status);
+  EXPECT_EQ(Reduce(*ends[0], 1, 18), status);
+  EXPECT_OK(ends[1]->Health());
 }
 
-TEST(ThreadTransportTest, AbortWakesSleepingDiesAndIsFinal) {
-  const auto ends = CreateThreadTransports(3, kMaxFloats, absl::InfiniteDuration());
-  OnEachDie(3, [&](int die) {
-    if (die == 2) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(30));
-      ends[0]->Abort();
-      ends[1]->Abort();
-      return;
-    }
-    std::vector<float> x = {1, 2};
-    EXPECT_EQ(Reduce(*ends[die], x, 0).code(), absl::StatusCode::kAborted);
-    EXPECT_EQ(ends[die]->Health().code(), absl::StatusCode::kAborted);
-    EXPECT_EQ(Reduce(*ends[die], x, 1).code(), absl::StatusCode::kAborted);
-  });
-  EXPECT_OK(ends[2]->Health());
-}
-
-TEST(ThreadTransportTest, AbortEndsLaterWaitsToo) {
-  const auto ends = CreateThreadTransports(2, kMaxFloats, kPatience);
-  ends[1]->Abort();
-  std::vector<float> x = {1};
-  EXPECT_EQ(Reduce(*ends[1], x, 0).code(), absl::StatusCode::kAborted);
-}
-
-TEST(ThreadTransportTest, RefusesMoreThanItWasMadeFor) {
-  const auto ends = CreateThreadTransports(2, kMaxFloats, kPatience);
-  std::vector<float> x(kMaxFloats + 2);
-  EXPECT_THAT(ErrorOf(Reduce(*ends[0], x, 0, 2)), HasSubstr("302 floats, but the link was made for 300"));
+TEST(ThreadTransportTest, RefusesWhatItWasNotMadeFor) {
+  EXPECT_THAT(ErrorOf(Reduce(*Link()[0], 4, 0)), HasSubstr("400 floats, but the link was made for 300"));
+  std::vector<float> x(51);
+  EXPECT_THAT(ErrorOf(Link()[0]->Send({MessageOf(x), 1}, {})),
+              HasSubstr("51 floats, but the link was made for 50"));
+  x.resize(50);
+  EXPECT_THAT(ErrorOf(Link()[1]->Send({MessageOf(x), 0}, {})), HasSubstr("from die 1 to die 0"));
+  EXPECT_THAT(ErrorOf(Link()[0]->Receive({MessageOf(x), 1}, {})), HasSubstr("without that route"));
 }
 
 TEST(ThreadTransportTest, NoticesDiesThatDisagreeOnTheSize) {
-  const auto ends = CreateThreadTransports(2, kMaxFloats, kPatience);
-  OnEachDie(2, [&](int die) {
-    std::vector<float> x(4 + die);
-    EXPECT_THAT(ErrorOf(Reduce(*ends[die], x, 3)), HasSubstr("out of step at barrier 3"));
-  });
+  Transports ends = Link();
+  std::thread other(
+      [&] { EXPECT_THAT(ErrorOf(Reduce(*ends[1], 2, 3)), HasSubstr("out of step at barrier 3")); });
+  EXPECT_THAT(ErrorOf(Reduce(*ends[0], 1, 3)), HasSubstr("out of step at barrier 3"));
+  other.join();
+
+  ends = Link();
+  std::vector<float> x(5);
+  ASSERT_OK(ends[0]->Send({MessageOf(x), 1, 4}, {}));
+  x.resize(6);
+  EXPECT_THAT(ErrorOf(ends[1]->Receive({MessageOf(x), 0, 4}, {})),
+              HasSubstr("expected 6 floats and die 0 sent 5"));
+}
+
+TEST(ThreadTransportTest, HostRingsStaySmallWhateverTheExchanges) {
+  const LinkShape shape = {4, 2, 2048, 512, {{0, 2}}, size_t{1} << 21};
+  EXPECT_EQ(ThreadLinkBytes(Comm::kPeer, shape, 0), 2 * (4 + 8) << 20);
+  EXPECT_EQ(ThreadLinkBytes(Comm::kPeer, shape, 2), 2 * 4 << 20);
+  EXPECT_EQ(ThreadLinkBytes(Comm::kHost, shape, 0), 2 * (32 + 32) << 10);
 }
 
 }  // namespace

@@ -91,7 +91,9 @@ TEST(CpuBackendTest, RefusesWhatItCannotDo) {
   EXPECT_THAT(ErrorOf(CreateCpuBackend({0, 1, 0})), HasSubstr("at least one"));
   ASSERT_OK_AND_ASSIGN(const auto backend, CreateCpuBackend({}));
   EXPECT_THAT(ErrorOf(backend->Allocate(size_t{1} << 60)), HasSubstr("cannot allocate"));
-  EXPECT_THAT(ErrorOf(backend->Run(AllReduceOp{}, {})), HasSubstr("Transport"));
+  for (const Op& exchange : {Op(AllReduceOp{}), Op(SendOp{}), Op(ReceiveOp{})}) {
+    EXPECT_THAT(ErrorOf(backend->Run(exchange, {})), HasSubstr("Transport"));
+  }
   EXPECT_THAT(ErrorOf(backend->Run(DeltaOp{1, 1, 12, 4}, {})), HasSubstr("12 wide"));
   EXPECT_THAT(ErrorOf(backend->Run(AttentionOp{1, 1, 1024}, {})), HasSubstr("1024 wide"));
   AttentionOp attention = {1, 1, 64};
@@ -99,6 +101,9 @@ TEST(CpuBackendTest, RefusesWhatItCannotDo) {
   const RowInfo row = {0, 10};
   EXPECT_THAT(ErrorOf(backend->Run(attention, {Phase::kDecode, 1, &row})),
               HasSubstr("outside the context of 10"));
+  attention.head_dim = 80;
+  attention.cache_type = DType::kQ8_0;
+  EXPECT_THAT(ErrorOf(backend->Run(attention, {})), HasSubstr("multiple of 32 wide, not 80"));
   EXPECT_THAT(
       ErrorOf(backend->LoadMatrix({nullptr, DType::kQ3_K, 1, 576}, [](int64_t, int64_t, uint8_t*) {})),
       HasSubstr("multiple of 256"));

@@ -215,8 +215,15 @@ std::vector<ExpertChoice> ChooseExperts(const Floats& logits, int experts, int u
 
 Doubles Attention(const AttentionOp& op, const std::vector<RowInfo>& rows, Doubles& keys, Doubles& values) {
   const size_t dim = op.head_dim;
-  const auto stored = [&](double x) {
-    return op.cache_type == DType::kF16 ? HalfToFloat(FloatToHalf(static_cast<float>(x))) : x;
+  const auto half = [](double x) { return HalfToFloat(FloatToHalf(static_cast<float>(x))); };
+  const auto store = [&](const Doubles& head, double* cache) {
+    for (size_t i = 0; i < dim; ++i) {
+      cache[i] = op.cache_type == DType::kF16 ? half(head[i]) : head[i];
+      if (op.cache_type != DType::kQ8_0) continue;
+      double step = 0;
+      for (size_t j = i / 32 * 32; j < i / 32 * 32 + 32; ++j) step = std::max(step, std::abs(head[j]) / 127);
+      cache[i] = step == 0 ? 0 : std::round(head[i] / step) * half(step);
+    }
   };
   Doubles out(rows.size() * op.heads * dim);
   for (size_t row = 0; row < rows.size(); ++row) {
@@ -226,9 +233,8 @@ Doubles Attention(const AttentionOp& op, const std::vector<RowInfo>& rows, Doubl
     };
     for (int head = 0; head < op.kv_heads; ++head) {
       const size_t from = (row * op.kv_heads + head) * dim;
-      const Doubles key = RotatedHead(op, op.k + from, op.k_norm, info.position);
-      std::transform(key.begin(), key.end(), &keys[slot(head, info.position)], stored);
-      std::transform(op.v + from, op.v + from + dim, &values[slot(head, info.position)], stored);
+      store(RotatedHead(op, op.k + from, op.k_norm, info.position), &keys[slot(head, info.position)]);
+      store(Doubles(op.v + from, op.v + from + dim), &values[slot(head, info.position)]);
     }
     for (int head = 0; head < op.heads; ++head) {
       const float* raw = op.q + (row * op.heads + head) * dim * (op.gated ? 2 : 1);

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -10,8 +9,8 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
-
 #include "kernels/cuda/cuda_backend.h"
+#include "tests/support/environment.h"
 
 namespace tandem {
 namespace {
@@ -114,8 +113,7 @@ std::string Batch::Name() const {
 void OpTest::SetUp() {
   const Device& device = GetParam();
   if (const std::string reason = WhyAbsent(device); !reason.empty()) {
-    const char* required = std::getenv("TANDEM_REQUIRE_GPU");
-    ASSERT_FALSE(device.cuda && required != nullptr && std::strcmp(required, "1") == 0) << reason;
+    ASSERT_FALSE(device.cuda && GpuRequired()) << reason;
     GTEST_SKIP() << reason;
   }
   const auto [entry, fresh] = BackendStore::Made().try_emplace(device.name);

@@ -1,6 +1,7 @@
 // The ops that keep state along a sequence: attention and the delta rule.
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,8 @@ struct AttentionCase {
 
 class SequenceOpTest : public OpTest {
  protected:
-  // The caches start with `depth` positions of each sequence filled, and junk in the rest.
+  // The caches start with `depth` positions of each sequence filled, and junk in the rest. The layout of a
+  // Q8_0 cache is the backend's own, so that one starts with junk alone and is seen only through the outputs.
   void CheckAttention(const AttentionCase& c, DType cache_type, int context, int depth,
                       const std::vector<Batch>& batches) {
     BeginCase(absl::StrFormat("%d heads of %d, groups of %d+%d, %d %s pairs%s%s, %s cache", c.heads,
@@ -60,19 +62,24 @@ class SequenceOpTest : public OpTest {
     op.q_norm = Constant(q_norm);
     op.k_norm = Constant(k_norm);
     op.rope_frequencies = Constant(frequencies);
+    const bool coded = cache_type == DType::kQ8_0;
     Doubles keys = InitialCache(op, depth);
     Doubles values = InitialCache(op, depth);
-    op.k_cache = Variable(naive::Encode(cache_type, keys));
-    op.v_cache = Variable(naive::Encode(cache_type, values));
+    const size_t bytes = RowBytes(cache_type, static_cast<int64_t>(keys.size()));
+    op.k_cache = Variable(coded ? std::vector(bytes, std::byte{0x3D}) : naive::Encode(cache_type, keys));
+    op.v_cache = Variable(coded ? std::vector(bytes, std::byte{0x3D}) : naive::Encode(cache_type, values));
 
     // An angle may be a float product, and a key near the middle of two halves may round to either.
     const bool half = cache_type == DType::kF16;
     const double key_tolerance = (half ? 1e-3 : 2e-5) + 2e-7 * context;
-    const double tolerance = half && fast() ? 5e-3 : 2 * key_tolerance;
+    double tolerance = cache_type != DType::kF32 && fast() ? 5e-3 : 2 * key_tolerance;
+    // A norm moves keys off the codes, and then some round either way.
+    if (coded && c.norms) tolerance = 3e-2;
     for (const Batch& batch : batches) {
       const Floats q = random().Bell(batch.size() * c.heads * dim * (c.gated ? 2 : 1), 1.5F);
-      const Floats k = random().Bell(batch.size() * op.kv_heads * dim);
-      const Floats v = random().Bell(k.size());
+      const size_t count = batch.size() * op.kv_heads * dim;
+      const Floats k = coded ? TurnedBack(host, batch, NearCodes(count)) : random().Bell(count);
+      const Floats v = coded ? NearCodes(count) : random().Bell(count);
       host.q = q.data();
       host.k = k.data();
       host.v = v.data();
@@ -83,9 +90,40 @@ class SequenceOpTest : public OpTest {
       Execute(op, batch);
       Expect(batch.Name(), op.out, Expected(naive::Attention(host, batch.rows, keys, values), tolerance));
     }
-    const size_t bytes = RowBytes(cache_type, static_cast<int64_t>(keys.size()));
+    if (coded) return;
     Expect("keys", naive::Decode(cache_type, Read(op.k_cache, bytes)), Expected(keys, key_tolerance));
     Expect("values", naive::Decode(cache_type, Read(op.v_cache, bytes)), Expected(values, 0));
+  }
+
+  // Blocks of 32 that lie off their Q8_0 codes, but too little to round either way. Some are all zeros.
+  Floats NearCodes(size_t count) {
+    Floats x(count);
+    for (size_t block = 0; block < count; block += 32) {
+      if (random().Next() % 16 == 0) continue;
+      const float step =
+          static_cast<float>(9 + random().Next() % 7) / (random().Next() % 2 == 0 ? 512 : 2048);
+      for (size_t i = block; i < block + 32; ++i) {
+        x[i] = step * (std::round(random().Uniform(-126, 126)) + random().Uniform(-0.35F, 0.35F));
+      }
+      x[block + random().Next() % 32] = step * (random().Next() % 2 == 0 ? 127 : -127);
+    }
+    return x;
+  }
+
+  // The keys that the rotation turns into `keys`.
+  static Floats TurnedBack(const AttentionOp& op, const Batch& batch, Floats keys) {
+    for (size_t head = 0; head < batch.size() * op.kv_heads; ++head) {
+      for (int j = 0; j < op.rope_pairs; ++j) {
+        float& a = keys[head * op.head_dim + (op.rope_adjacent ? 2 * j : j)];
+        float& b = keys[head * op.head_dim + (op.rope_adjacent ? 2 * j + 1 : j + op.rope_pairs)];
+        const double angle = 1.0 * batch.rows[head / op.kv_heads].position * op.rope_frequencies[j];
+        const std::complex<double> key =
+            std::complex<double>(a, b) / std::polar<double>(op.rope_scale, angle);
+        a = static_cast<float>(key.real());
+        b = static_cast<float>(key.imag());
+      }
+    }
+    return keys;
   }
 
   static AttentionOp Shape(const AttentionCase& c, DType cache_type, int context) {
@@ -112,6 +150,7 @@ class SequenceOpTest : public OpTest {
       const Floats filled = random().Bell(depth * op.head_dim);
       std::copy(filled.begin(), filled.end(), &cache[head]);
     }
+    if (op.cache_type == DType::kQ8_0) return cache;
     const Floats stored = naive::Decode(op.cache_type, naive::Encode(op.cache_type, cache));
     return {stored.begin(), stored.end()};
   }
@@ -183,6 +222,18 @@ TEST_P(SequenceOpTest, AttentionAtDepth) {
   }
   CheckAttention({2, 32, 2, 0, 16, false, false, true}, DType::kF16, 9000, 9000,
                  {Batch::Decode({8191, 3, 8999}), Batch::Prefill(3, 8190)});
+}
+
+TEST_P(SequenceOpTest, AttentionWithAQ8Cache) {
+  constexpr AttentionCase kCases[] = {
+      {2, 32, 1, 0, 16, true, false, false},  {4, 64, 3, 2, 32, false, false, false},
+      {5, 96, 3, 0, 10, true, true, false},   {16, 128, 16, 0, 64, false, false, false},
+      {8, 256, 8, 0, 32, false, true, false}, {8, 256, 4, 0, 32, false, true, true},
+  };
+  for (const AttentionCase& c : kCases) CheckAttention(c, DType::kQ8_0, 88, 0, Conversation());
+  CheckAttention({3, 64, 2, 1, 32, true, false, false}, DType::kQ8_0, 600, 0,
+                 {Batch::Prefill(255, 0, 1), Batch::Prefill(300), Batch::Prefill(297, 300),
+                  Batch::Decode({255, 597}), Batch::Decode({256, 598}), Batch::Decode({599})});
 }
 
 TEST_P(SequenceOpTest, DeltaThroughPrefillAndDecode) {
