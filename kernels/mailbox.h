@@ -1,5 +1,6 @@
 // Direct writes between GPU dies: each pushes its part of a sum into the others' memory and polls its
-// own. docs/architecture.md explains why the two protocols are safe. nvcc compiles this header too.
+// own. A die's memory here may also be pinned host memory, for dies without peer access.
+// docs/transports.md explains why the protocols are safe. nvcc compiles this header too.
 #pragma once
 
 #include <cstddef>
@@ -17,24 +18,38 @@ struct Mailbox {
   static constexpr uint32_t kHealthy = 0;
   static constexpr uint32_t kAborted = ~0U;
 
-  int rank = 0;
+  int rank = 0;  // Within the tensor-parallel group, as are all dies here.
   int dies = 0;
 
   // One row: a float and its exchange's tag travel in one 8-byte word, which needs no fence.
   // The tag is Step::first_tag plus the op's barrier.
   int width = 0;
-  uint64_t* words[kMaxDies] = {};  // In each die's memory: [2][sender][width].
+  uint64_t* words[kMaxDies] = {};  // Each die's: [2][sender][width].
 
   uint32_t* fault = nullptr;  // In host memory. Once set, it ends every wait.
   int64_t timeout_cycles = 0;
 };
 
-// Several rows: each of `blocks` thread blocks writes its piece, fences, then raises a flag.
+// Several rows, a slot's worth at a time: each of `blocks` thread blocks writes its elements, fences, then
+// raises its count. Which block has an element depends only on its place in the slot.
 struct BulkMailbox {
   int blocks = 0;
-  size_t slot_floats = 0;
-  float* slots[Mailbox::kMaxDies] = {};     // In each die's memory: [2][other senders][slot_floats].
-  uint32_t* flags[Mailbox::kMaxDies] = {};  // In each die's memory: [sender][kMaxBlocks] exchanges so far.
+  int slot_floats = 0;
+  float* slots[Mailbox::kMaxDies] = {};      // Each die's: [2][other senders][slot_floats].
+  uint32_t* counts[Mailbox::kMaxDies] = {};  // Each die's: [sender][kMaxBlocks] slots filled so far.
+};
+
+// Messages one way, likewise. Nothing else holds the sender back, so the receiver acknowledges each slot.
+struct Ring {
+  static constexpr int kBlocks = 8;
+  struct Counts {
+    uint32_t own[kBlocks];    // Slots that this end has filled, or drained.
+    uint32_t other[kBlocks];  // The same of the other end, which writes it.
+  };
+  int slot_floats = 0;
+  float* slots = nullptr;  // The receiver's: [2][slot_floats].
+  Counts* sender = nullptr;
+  Counts* receiver = nullptr;
 };
 
 }  // namespace tandem

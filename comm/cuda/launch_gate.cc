@@ -1,35 +1,39 @@
 #include "comm/cuda/launch_gate.h"
 
-#include "absl/strings/str_cat.h"
+#include "comm/cuda/links.h"
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/status.h"
 
 namespace tandem::cuda {
 
-absl::Status LaunchGate::Pass(const Step& step, absl::FunctionRef<absl::Status()> launch) {
+absl::Status LaunchGates::InGroup(int die, int barrier, const Step& step, Launch launch) {
+  return Pass({shape_.FirstOfGroup(die), shape_.FirstOfGroup(die)}, shape_.group_size, barrier, step, launch);
+}
+
+absl::Status LaunchGates::Along(Route route, int barrier, const Step& step, Launch launch) {
+  return Pass(route, 2, barrier, step, launch);
+}
+
+absl::Status LaunchGates::Pass(Route gate, int threads, int barrier, const Step& step, Launch launch) {
   if (step.phase == Phase::kDecode) return launch();
-  RETURN_IF_ERROR(Meet());
+  std::atomic<uint64_t>& arrivals = arrivals_[gate.from * shape_.dies + gate.to];
+  const auto meet = [&] {
+    const uint64_t complete = RoundUp(++arrivals, threads);
+    changed_.Notify();
+    if (!changed_.Await([&] { return aborted_ || arrivals >= complete; },
+                        Signal::Clock::now() + absl::ToChronoNanoseconds(timeout_))) {
+      return TimedOut(barrier, timeout_);
+    }
+    return aborted_ ? AnotherDieFailed() : absl::OkStatus();
+  };
+  RETURN_IF_ERROR(meet());
   RETURN_IF_ERROR(launch());
-  return Meet();
+  return meet();
 }
 
-absl::Status LaunchGate::Meet() {
-  std::unique_lock<std::mutex> lock(mutex_);
-  const uint64_t complete = RoundUp(++arrivals_, dies_);
-  changed_.notify_all();
-  if (!changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout_),
-                         [&] { return aborted_ || arrivals_ >= complete; })) {
-    return absl::DeadlineExceededError(
-        absl::StrCat("another die's host thread did not reach an exchange within ",
-                     absl::FormatDuration(timeout_), "; if it is only slow, raise --timeout"));
-  }
-  return aborted_ ? absl::AbortedError("another die failed") : absl::OkStatus();
-}
-
-void LaunchGate::Abort() {
-  const std::lock_guard<std::mutex> lock(mutex_);
+void LaunchGates::Abort() {
   aborted_ = true;
-  changed_.notify_all();
+  changed_.Notify();
 }
 
 }  // namespace tandem::cuda

@@ -1,38 +1,43 @@
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
+#include <atomic>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "comm/link.h"
+#include "kernels/base/signal.h"
 #include "kernels/ops.h"
 
 namespace tandem::cuda {
 
-// Keeps the dies' host threads in step around the launch of an exchange in prefill.
+// Keeps host threads in step around the launch of a prefill exchange whose kernels wait for each other.
 //
 // cuBLAS loads its kernels when it first needs them, and loading can wait for every running kernel. If
 // one of those is waiting for an exchange that the loading thread has yet to launch, neither ends. The
 // threads run far ahead of the dies in prefill, so this costs nothing; decode loads nothing.
-class LaunchGate {
+class LaunchGates {
  public:
-  LaunchGate(int dies, absl::Duration timeout) : dies_(dies), timeout_(timeout) {}
+  using Launch = absl::FunctionRef<absl::Status()>;
 
-  absl::Status Pass(const Step& step, absl::FunctionRef<absl::Status()> launch);
+  LaunchGates(const LinkShape& shape, absl::Duration timeout)
+      : shape_(shape), timeout_(timeout), arrivals_(static_cast<size_t>(shape.dies) * shape.dies) {}
 
-  // Fails every Pass, now and later.
+  absl::Status InGroup(int die, int barrier, const Step& step, Launch launch);
+  absl::Status Along(Route route, int barrier, const Step& step, Launch launch);
+
+  // Fails every passage, now and later.
   void Abort();
 
  private:
-  absl::Status Meet();
+  absl::Status Pass(Route gate, int threads, int barrier, const Step& step, Launch launch);
 
-  const int dies_;
+  const LinkShape shape_;
   const absl::Duration timeout_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  uint64_t arrivals_ = 0;
-  bool aborted_ = false;
+  std::vector<std::atomic<uint64_t>> arrivals_;  // [from][to]; a group's is at its first die, twice.
+  std::atomic<bool> aborted_ = false;
+  Signal changed_;
 };
 
 }  // namespace tandem::cuda

@@ -1,165 +1,158 @@
-// NCCL, loaded at run time and used within its 2.14 API: no one version serves both a K80 and partitions.
-#include <spdlog/spdlog.h>
-
+// `nccl` and `nccl-sendrecv`. Under both, messages are ncclSend and ncclRecv.
 #include <atomic>
-#include <cstdlib>
-#include <future>
-#include <thread>
 #include <utility>
 
 #include "comm/cuda/launch_gate.h"
-#include "comm/cuda/transports.h"
+#include "comm/cuda/links.h"
+#include "comm/cuda/nccl_library.h"
 #include "kernels/base/status.h"
-#include "kernels/cuda/die.h"
-#include "kernels/cuda/library.h"
 
-namespace tandem {
+namespace tandem::cuda {
 namespace {
 
-using cuda::Die;
-
-// The few declarations of nccl.h that are needed, all unchanged since NCCL 2.4.
-struct NcclComm;
-using NcclResult = int;
-constexpr NcclResult kNcclSuccess = 0;
-constexpr int kNcclFloat = 7;
-constexpr int kNcclSum = 0;
-
-constexpr int kOldestVersion = 21400;
-constexpr int kOldestVersionForPartitions = 23000;
-
-struct Api {
-  Api() {
-    cuda::Library library("libnccl.so.2",
-                          "install NCCL, add its folder to LD_LIBRARY_PATH, or use --comm peer");
-    library.Require("ncclGetVersion", get_version);
-    library.Require("ncclGetErrorString", error_string);
-    library.Require("ncclCommInitAll", init_all);
-    library.Require("ncclCommGetAsyncError", async_error);
-    library.Require("ncclCommAbort", abort);
-    library.Require("ncclAllReduce", all_reduce);
-    status = library.status();
-  }
-
-  absl::Status Check(NcclResult result) const {
-    if (result == kNcclSuccess) return absl::OkStatus();
-    return absl::InternalError(absl::StrCat("NCCL failed: ", error_string(result),
-                                            "; set NCCL_DEBUG=WARN for the cause, or use --comm peer"));
-  }
-
-  absl::Status status;
-  NcclResult (*get_version)(int*) = nullptr;
-  const char* (*error_string)(NcclResult) = nullptr;
-  NcclResult (*init_all)(NcclComm**, int, const int*) = nullptr;
-  NcclResult (*async_error)(NcclComm*, NcclResult*) = nullptr;
-  NcclResult (*abort)(NcclComm*) = nullptr;
-  NcclResult (*all_reduce)(const void*, void*, size_t, int, int, NcclComm*, cudaStream_t) = nullptr;
+struct End {
+  Memory packed;                          // A message that has gaps.
+  Memory parts;                           // The other ranks' parts of a sum, if it is ours to take.
+  Nccl::Comm all = {nullptr, nullptr};    // Ranks are dies.
+  Nccl::Comm group = {nullptr, nullptr};  // For NCCL's all-reduce, if there are several groups.
 };
-
-const Api& Nccl() {
-  static const Api api;
-  return api;
-}
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(Die& die, NcclComm* comm, std::shared_ptr<cuda::LaunchGate> gate)
-      : die_(die), comm_(comm), gate_(std::move(gate)) {}
+  NcclTransport(const Nccl& nccl, const Links& links, int index, std::shared_ptr<LaunchGates> gates, End end)
+      : nccl_(nccl),
+        shape_(links.shape),
+        die_(*links.dies[index]),
+        index_(index),
+        gates_(std::move(gates)),
+        end_(std::move(end)) {}
 
-  // Aborting also ends a kernel that is waiting for a dead die. It waits for captured graphs to be freed.
   ~NcclTransport() override {
     die_.Bind().IgnoreError();
-    Nccl().abort(comm_);
+    end_.group.reset();
+    end_.all.reset();
+    cudaStreamSynchronize(die_.stream());
   }
 
   absl::Status AllReduce(const AllReduceOp& op, const Step& step) override {
-    return gate_->Pass(step, [&] {
-      const size_t count = static_cast<size_t>(op.width) * step.rows;
-      return Nccl().Check(Nccl().all_reduce(op.x, op.x, count, kNcclFloat, kNcclSum, comm_, die_.stream()));
+    const int floats = op.width * step.rows;
+    return gates_->InGroup(index_, op.barrier, step, [&] {
+      if (end_.parts != nullptr) return SumBySending(op.x, floats);
+      NcclComm* comm = end_.group != nullptr ? end_.group.get() : end_.all.get();
+      return nccl_.Check(nccl_.all_reduce(op.x, op.x, floats, Nccl::kFloat, Nccl::kSum, comm, die_.stream()));
     });
   }
 
+  absl::Status Send(const SendOp& op, const Step& step) override {
+    float* data = Contiguous(op.message, step.rows);
+    if (data == nullptr) LaunchPack(die_.queue(), op.message, step.rows, data = packed());
+    RETURN_IF_ERROR(die_.TakeLaunchError());
+    return gates_->Along({index_, op.to}, op.barrier, step,
+                         [&] { return SendTo(op.to, data, op.message.floats(step.rows)); });
+  }
+
+  absl::Status Receive(const ReceiveOp& op, const Step& step) override {
+    float* direct = Contiguous(op.message, step.rows);
+    RETURN_IF_ERROR(gates_->Along({op.from, index_}, op.barrier, step, [&] {
+      return ReceiveFrom(op.from, direct != nullptr ? direct : packed(), op.message.floats(step.rows));
+    }));
+    if (direct == nullptr) LaunchUnpack(die_.queue(), packed(), op.message, step.rows);
+    return die_.TakeLaunchError();
+  }
+
+  std::string DescribeRoute() const override { return nccl_.DescribeRoute(); }
+
   absl::Status Health() override {
-    if (aborted_) return absl::AbortedError("another die failed");
-    NcclResult state = kNcclSuccess;
-    RETURN_IF_ERROR(Nccl().Check(Nccl().async_error(comm_, &state)));
-    return Nccl().Check(state);
+    if (aborted_) return AnotherDieFailed();
+    for (NcclComm* comm : {end_.all.get(), end_.group.get()}) {
+      Nccl::Result state = 0;
+      if (comm != nullptr) RETURN_IF_ERROR(nccl_.Check(nccl_.async_error(comm, &state)));
+      RETURN_IF_ERROR(nccl_.Check(state));
+    }
+    return absl::OkStatus();
   }
 
   void Abort() override {
     aborted_ = true;
-    gate_->Abort();
+    gates_->Abort();
   }
 
  private:
+  float* packed() const { return reinterpret_cast<float*>(end_.packed.get()); }
+
+  absl::Status SendTo(int die, const float* data, size_t floats) {
+    return nccl_.Check(nccl_.send(data, floats, Nccl::kFloat, die, end_.all.get(), die_.stream()));
+  }
+
+  absl::Status ReceiveFrom(int die, float* data, size_t floats) {
+    return nccl_.Check(nccl_.receive(data, floats, Nccl::kFloat, die, end_.all.get(), die_.stream()));
+  }
+
+  absl::Status SumBySending(float* x, int floats) {
+    Parts parts = {{}, shape_.group_size};
+    auto* next = reinterpret_cast<float*>(end_.parts.get());
+    RETURN_IF_ERROR(nccl_.Check(nccl_.group_start()));
+    absl::Status queued;
+    for (int rank = 0; rank < parts.ranks; ++rank) {
+      const int die = shape_.FirstOfGroup(index_) + rank;
+      parts.of_rank[rank] = die == index_ ? x : next;
+      if (die == index_) continue;
+      queued.Update(SendTo(die, x, floats));
+      queued.Update(ReceiveFrom(die, next, floats));
+      next += floats;
+    }
+    queued.Update(nccl_.Check(nccl_.group_end()));  // Also after a failure.
+    RETURN_IF_ERROR(queued);
+    LaunchSum(die_.queue(), parts, floats, x);
+    return die_.TakeLaunchError();
+  }
+
+  const Nccl& nccl_;
+  const LinkShape shape_;
   Die& die_;
-  NcclComm* comm_;
-  std::shared_ptr<cuda::LaunchGate> gate_;
+  const int index_;
+  const std::shared_ptr<LaunchGates> gates_;
+  End end_;
   std::atomic<bool> aborted_ = false;
 };
 
-// NCCL takes these only from the environment. What the user has set stays.
-void SetDefaults(const Die& die, int sms) {
-  const auto set = [](const char* name, const std::string& value) {
-    setenv(name, value.c_str(), /*overwrite=*/0);
-  };
-  set("NCCL_SOCKET_IFNAME", "lo");  // One process needs no network, and no listener.
-  set("NCCL_RAS_ENABLE", "0");
-  set("NCCL_IB_DISABLE", "1");
-  set("NCCL_RUNTIME_CONNECT", "0");       // Connecting allocates, which must not happen while a die waits.
-  set("NCCL_GRAPH_MIXING_SUPPORT", "0");  // No plain call is made while a graph is in flight.
-  set("NCCL_DEBUG_FILE", "/dev/stderr");  // Standard output is for results.
-  if (die.info().kind != DieKind::kPartition) return;
-  set("NCCL_MULTI_RANK_GPU_ENABLE", "1");
-  set("NCCL_NVLS_ENABLE", "0");
-  set("NCCL_MAX_CTAS", std::to_string(std::min(sms, 8)));  // All must be resident at once.
-}
-
-// The call cannot be cancelled, so it runs on a thread that is left behind if it never returns.
-absl::StatusOr<std::vector<NcclComm*>> Connect(const std::vector<int>& devices, absl::Duration timeout) {
-  std::packaged_task<absl::StatusOr<std::vector<NcclComm*>>()> task(
-      [devices]() -> absl::StatusOr<std::vector<NcclComm*>> {
-        std::vector<NcclComm*> comms(devices.size());
-        RETURN_IF_ERROR(
-            Nccl().Check(Nccl().init_all(comms.data(), static_cast<int>(devices.size()), devices.data())));
-        return comms;
-      });
-  auto result = task.get_future();
-  std::thread(std::move(task)).detach();
-  const absl::Duration patience = std::max(timeout, absl::Minutes(1));
-  if (result.wait_for(absl::ToChronoNanoseconds(patience)) == std::future_status::ready) return result.get();
-  return absl::DeadlineExceededError(absl::StrCat("NCCL did not start within ",
-                                                  absl::FormatDuration(patience),
-                                                  "; set NCCL_DEBUG=INFO for the cause, or use --comm peer"));
-}
-
 }  // namespace
 
-absl::StatusOr<std::vector<std::unique_ptr<Transport>>> CreateNcclTransports(
-    const std::vector<Backend*>& dies, const LinkOptions& options) {
-  Die& first = *static_cast<Die*>(dies[0]);
-  SetDefaults(first, first.queue().sms);
-  RETURN_IF_ERROR(Nccl().status);
-  int version = 0;
-  RETURN_IF_ERROR(Nccl().Check(Nccl().get_version(&version)));
-  const auto name = [](int code) { return absl::StrCat("NCCL ", code / 10000, ".", code / 100 % 100); };
-  const int needed = first.info().kind == DieKind::kPartition ? kOldestVersionForPartitions : kOldestVersion;
-  if (version < needed) {
-    return absl::UnavailableError(
-        absl::StrCat("these dies need ", name(needed), " or newer, and ", name(version),
-                     " was found; put a newer one on LD_LIBRARY_PATH, or use --comm peer"));
-  }
-  spdlog::info("using {}.{}", name(version), version % 100);
+absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access) {
+  const LinkShape& shape = links.shape;
+  const bool partitions = links.dies[0]->info().kind == DieKind::kPartition;
+  ASSIGN_OR_RETURN(const Nccl* nccl, Nccl::Open({partitions ? links.dies[0]->queue().sms : 0, peer_access}));
 
-  std::vector<int> devices(dies.size());
-  for (size_t rank = 0; rank < dies.size(); ++rank) devices[rank] = static_cast<Die*>(dies[rank])->device();
-  ASSIGN_OR_RETURN(const std::vector<NcclComm*> comms, Connect(devices, options.timeout));
-  const auto gate = std::make_shared<cuda::LaunchGate>(static_cast<int>(dies.size()), options.timeout);
-  std::vector<std::unique_ptr<Transport>> ends(dies.size());
-  for (size_t rank = 0; rank < dies.size(); ++rank) {
-    ends[rank] = std::make_unique<NcclTransport>(*static_cast<Die*>(dies[rank]), comms[rank], gate);
+  std::vector<End> ends(shape.dies);
+  const auto connect = [&](int first, int count, Nccl::Comm End::*field) -> absl::Status {
+    std::vector<int> devices(count);
+    for (int rank = 0; rank < count; ++rank) devices[rank] = links.dies[first + rank]->device();
+    ASSIGN_OR_RETURN(std::vector<Nccl::Comm> comms, nccl->Connect(devices, links.timeout));
+    for (int rank = 0; rank < count; ++rank) ends[first + rank].*field = std::move(comms[rank]);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(connect(0, shape.dies, &End::all));
+  if (!own_sum && shape.group_size > 1 && shape.group_size < shape.dies) {
+    for (int first = 0; first < shape.dies; first += shape.group_size)
+      RETURN_IF_ERROR(connect(first, shape.group_size, &End::group));
   }
-  return ends;
+
+  const auto gates = std::make_shared<LaunchGates>(shape, links.timeout);
+  const size_t part_floats =
+      own_sum ? static_cast<size_t>(shape.group_size - 1) * shape.width * shape.max_rows : 0;
+  Transports transports;
+  for (int index = 0; index < shape.dies; ++index) {
+    Die& die = *links.dies[index];
+    RETURN_IF_ERROR(die.Bind());
+    if (shape.message_floats > 0) {
+      ASSIGN_OR_RETURN(ends[index].packed, die.Allocate(shape.message_floats * sizeof(float)));
+    }
+    if (part_floats > 0) {
+      ASSIGN_OR_RETURN(ends[index].parts, die.Allocate(part_floats * sizeof(float)));
+    }
+    transports.push_back(std::make_unique<NcclTransport>(*nccl, links, index, gates, std::move(ends[index])));
+  }
+  return transports;
 }
 
-}  // namespace tandem
+}  // namespace tandem::cuda

@@ -4,8 +4,10 @@
 //          the keys are split as finely as fills the die, and a last kernel joins the splits.
 // Traffic: in decode, each cached key and value is read once for up to eight query heads.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cuda/input.cuh"
+#include "kernels/cuda/kv_cache.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -23,12 +25,6 @@ struct Problem {
   int rows;
   int run_rows;  // Rows of one sequence: all in prefill, one in decode.
   int splits;
-
-  template <typename Cache>
-  TANDEM_DEVICE Cache* Cached(std::byte* cache, int sequence, int kv_head) const {
-    return reinterpret_cast<Cache*>(cache) +
-           static_cast<size_t>(sequence * op.kv_heads + kv_head) * op.context * op.head_dim;
-  }
 
   // The grid is fixed, so that a graph can hold it; how much of it works depends on the position.
   TANDEM_DEVICE int Length(int run) const { return row_info[(run + 1) * run_rows - 1].position + 1; }
@@ -89,7 +85,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
   __syncwarp();
 
   const float scale = norm != nullptr ? InputFour::RmsScale(squares, dims, op.eps) : 1;
-  const size_t cached = static_cast<size_t>(info.position) * dims;
 #pragma unroll
   for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
     const int dim = i * kWarp + LaneId();
@@ -98,25 +93,16 @@ __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
       problem.scratch.queries[offset + dim] =
           x[dim] * scale * (rsqrtf(static_cast<float>(dims)) * static_cast<float>(M_LOG2E));
     } else {
-      problem.Cached<Cache>(op.k_cache, info.sequence, head - op.heads)[cached + dim] =
-          static_cast<Cache>(x[dim] * scale);
-      problem.Cached<Cache>(op.v_cache, info.sequence, head - op.heads)[cached + dim] =
-          static_cast<Cache>(values[i]);
+      Cache(op, op.k_cache, info.sequence, head - op.heads).Store(info.position, dim, x[dim] * scale);
+      Cache(op, op.v_cache, info.sequence, head - op.heads).Store(info.position, dim, values[i]);
     }
   }
 }
 
-// A lane's kDims adjacent elements of a vector, loaded at once.
-template <typename T, int kDims>
-struct alignas(sizeof(T) * kDims < 16 ? sizeof(T) * kDims : 16) Slice {
-  T elements[kDims];
-  TANDEM_DEVICE float operator[](int i) const { return static_cast<float>(elements[i]); }
-};
-
 // x: the group of queries and the split; y: the KV head; z: the run of rows.
 template <typename Cache, int kDims>
 __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
-  using CacheSlice = Slice<Cache, kDims>;
+  using CacheSlice = decltype(std::declval<Cache>().template Load<kDims>(0, 0));
   __shared__ float4 shared_weights[kWarps][kQueries];
   LetNextStart();
   AwaitPrevious();
@@ -155,14 +141,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
 #pragma unroll
     for (int d = 0; d < kDims; ++d) queries[q][d] = has_dims ? slice[d] : 0;
   }
-  const Cache* key_rows = problem.Cached<Cache>(op.k_cache, info.sequence, kv_head) + first_dim;
-  const Cache* value_rows = problem.Cached<Cache>(op.v_cache, info.sequence, kv_head) + first_dim;
-  const auto load = [&](const Cache* rows, int first, CacheSlice(&slices)[kKeys]) {
+  const Cache key_rows(op, op.k_cache, info.sequence, kv_head);
+  const Cache value_rows(op, op.v_cache, info.sequence, kv_head);
+  const auto load = [&](const Cache& rows, int first, CacheSlice(&slices)[kKeys]) {
 #pragma unroll
-    for (int k = 0; k < kKeys; ++k) {
-      slices[k] = *reinterpret_cast<const CacheSlice*>(rows + static_cast<size_t>(min(first + k, end - 1)) *
-                                                                  op.head_dim);
-    }
+    for (int k = 0; k < kKeys; ++k) slices[k] = rows.template Load<kDims>(min(first + k, end - 1), first_dim);
   };
 
   float sums[kQueries][kDims] = {};
@@ -301,7 +284,9 @@ void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step) {
 }  // namespace
 
 void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step) {
-  op.cache_type == DType::kF16 ? LaunchFor<__half>(queue, op, step) : LaunchFor<float>(queue, op, step);
+  if (op.cache_type == DType::kQ8_0) return LaunchFor<ByteCache>(queue, op, step);
+  op.cache_type == DType::kF16 ? LaunchFor<FloatCache<__half>>(queue, op, step)
+                               : LaunchFor<FloatCache<float>>(queue, op, step);
 }
 
 }  // namespace tandem::cuda

@@ -2,14 +2,18 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "kernels/cuda/die.h"
 #include "kernels/cuda/errors.h"
+#include "kernels/cuda/uploader.h"
 
 namespace tandem {
 namespace {
 
-// What the driver, cuBLAS and NCCL take after the plan has been made.
-constexpr size_t kReservedBytes = size_t{384} << 20;
+constexpr size_t kMiB = size_t{1} << 20;
 
 absl::StatusOr<int> CountGpus() {
   int count = 0;
@@ -28,17 +32,65 @@ absl::StatusOr<int> CountGpus() {
       absl::StrCat("no GPU can be used: ", cudaGetErrorString(error), "; see nvidia-smi"));
 }
 
+// From the list that this build was compiled for, since asking the card would put a context on it.
+bool HasCode(int capability) {
+  for (const absl::string_view entry : absl::StrSplit(TANDEM_CUDA_ARCHITECTURES, ',')) {
+    int compiled = 0;
+    if (!absl::SimpleAtoi(entry.substr(0, entry.find_first_not_of("0123456789")), &compiled))
+      return true;  // "native"
+    const bool machine_code = !absl::EndsWith(entry, "-virtual") && compiled / 10 == capability / 10;
+    if (compiled <= capability && (machine_code || !absl::EndsWith(entry, "-real"))) return true;
+  }
+  return false;
+}
+
 absl::StatusOr<GpuInfo> Describe(int ordinal) {
   cudaDeviceProp properties = {};
   RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&properties, ordinal));
-  GpuInfo gpu = {ordinal, properties.name, properties.major * 10 + properties.minor,
-                 properties.totalGlobalMem,
-                 properties.isMultiGpuBoard != 0 ? properties.multiGpuBoardGroupID : -1 - ordinal};
-  int architecture = 0;
-  gpu.has_code =
-      cudaSetDevice(ordinal) == cudaSuccess && cuda::CompiledArchitecture(&architecture) == cudaSuccess;
-  cudaGetLastError();
+  GpuInfo gpu;
+  gpu.ordinal = ordinal;
+  gpu.name = properties.name;
+  gpu.capability = properties.major * 10 + properties.minor;
+  gpu.total_bytes = properties.totalGlobalMem;
+  gpu.board = properties.isMultiGpuBoard != 0 ? properties.multiGpuBoardGroupID : -1 - ordinal;
+  gpu.pci_address = absl::StrFormat("%04x:%02x:%02x.0", properties.pciDomainID, properties.pciBusID,
+                                    properties.pciDeviceID);
+  gpu.has_code = HasCode(gpu.capability);
   return gpu;
+}
+
+// One of `sharers` dies of `sms` multiprocessors on the current device. `name` is left to the caller.
+absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free_bytes, &total_bytes));
+  int all_sms = 0, kilohertz = 0, memory_kilohertz = 0, bus_bits = 0, pages = 0;
+  for (const auto& [value, attribute] :
+       {std::pair{&all_sms, cudaDevAttrMultiProcessorCount}, std::pair{&kilohertz, cudaDevAttrClockRate},
+        std::pair{&memory_kilohertz, cudaDevAttrMemoryClockRate},
+        std::pair{&bus_bits, cudaDevAttrGlobalMemoryBusWidth},
+        std::pair{&pages, cudaDevAttrConcurrentManagedAccess}}) {
+    RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(value, attribute, gpu.ordinal));
+  }
+
+  DieInfo info;
+  // The context exists by now, and no call tells its size: most of it is stack space for every thread.
+  const size_t context_bytes = 64 * kMiB + all_sms * (7 * kMiB / 2);
+  const size_t library_bytes = 96 * kMiB;  // cuBLAS's own, kernels and graphs.
+  info.free_bytes = std::min(total_bytes, free_bytes + context_bytes) / sharers;
+  info.overhead_bytes =
+      context_bytes / sharers + library_bytes + cuda::Blas::kWorkspaceBytes + cuda::Uploader::kPieceBytes;
+  info.can_page = pages != 0;
+  // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
+  info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;
+
+  // The matvec is bound by memory, or by unpacking about 13 bytes per multiprocessor and clock.
+  const double gigacycles = sms * (kilohertz / 1e6);
+  const double memory_gb_per_s = 2 * (memory_kilohertz / 1e6) * bus_bits / 8;
+  info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 13 * gigacycles);
+  info.launch_us = 5;
+  info.prefill_tflops = gigacycles * (gpu.capability >= 80 ? 0.3 : 0.13);
+  return info;
 }
 
 }  // namespace
@@ -62,10 +114,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
   std::vector<std::unique_ptr<Backend>> backends;
   for (const int device : options.devices) {
     ASSIGN_OR_RETURN(const GpuInfo gpu, Describe(device));
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
     RETURN_IF_CUDA_ERROR(cudaSetDevice(device));
-    RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free_bytes, &total_bytes));
     if (!gpu.has_code) {
       return absl::UnavailableError(absl::StrCat("this build has no code for cuda:", device, ", a ", gpu.name,
                                                  " (sm_", gpu.capability,
@@ -77,17 +126,13 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
     } else {
       ASSIGN_OR_RETURN(streams.emplace_back(), cuda::CreateStream(device));
     }
+    ASSIGN_OR_RETURN(DieInfo info, Measure(gpu, streams[0].sms, streams.size()));
+    info.kind = options.partition ? DieKind::kPartition : DieKind::kCuda;
     for (cuda::DieStream& stream : streams) {
-      DieInfo info;
-      info.kind = options.partition ? DieKind::kPartition : DieKind::kCuda;
       info.name = options.partition
                       ? absl::StrCat(gpu.name, " (partition ", backends.size(), ", ", stream.sms, " SMs)")
                       : absl::StrCat(gpu.name, " (cuda:", device, ")");
-      info.free_bytes = std::max(free_bytes / streams.size(), kReservedBytes) - kReservedBytes;
-      // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
-      info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;
-      ASSIGN_OR_RETURN(backends.emplace_back(),
-                       cuda::Die::Create(device, std::move(stream), std::move(info), options.math));
+      ASSIGN_OR_RETURN(backends.emplace_back(), cuda::Die::Create(device, std::move(stream), info, options));
     }
   }
   return backends;

@@ -41,16 +41,19 @@ absl::Status CheckInput(const Input& input, int cols) {
 
 Die::Die(int device, DieStream stream, DieInfo info)
     : device_(device), stream_(std::move(stream)), info_(std::move(info)) {
-  queue_.stream = stream_.stream.get();
-  queue_.sms = stream_.sms;
+  queue_.stream = stream_.main.get();
+  side_queue_.stream = stream_.side.get();
+  queue_.sms = side_queue_.sms = stream_.sms;
 }
 
-absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, DieInfo info, Math math) {
+absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, DieInfo info,
+                                                 const CudaOptions& options) {
   std::unique_ptr<Die> die(new Die(device, std::move(stream), std::move(info)));
   // What counts is the code, not the card: older code that was compiled on the fly lacks these.
   int architecture = 0;
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
-  die->queue_.tensor_cores = architecture >= 80 && math == Math::kFast;
+  die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
+  if (options.managed) die->managed_.emplace();
   die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000 && !getenv("T_NOPDL");
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
@@ -68,16 +71,27 @@ cudaStream_t Die::stream() {
 }
 
 absl::Status Die::TakeLaunchError() {
+  RETURN_IF_ERROR(ToStatus(std::exchange(side_queue_.error, cudaSuccess), "a kernel's launch"));
   return ToStatus(std::exchange(queue_.error, cudaSuccess), "a kernel's launch");
+}
+
+absl::StatusOr<Event> Die::CreateEvent() {
+  cudaEvent_t event = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  return Event(event, cudaEventDestroy);
+}
+
+Memory Die::Own(void* address) const {
+  return {static_cast<std::byte*>(address), [device = device_](std::byte* block) {
+            cudaSetDevice(device);
+            cudaFree(block);
+          }};
 }
 
 absl::StatusOr<Memory> Die::Allocate(size_t bytes) {
   void* address = nullptr;
   RETURN_IF_CUDA_ERROR(cudaMalloc(&address, bytes));
-  Memory memory(static_cast<std::byte*>(address), [device = device_](std::byte* block) {
-    cudaSetDevice(device);
-    cudaFree(block);
-  });
+  Memory memory = Own(address);
   RETURN_IF_CUDA_ERROR(cudaMemsetAsync(address, 0, bytes, stream()));
   RETURN_IF_CUDA_ERROR(cudaStreamSynchronize(stream()));
   return memory;
@@ -88,6 +102,22 @@ absl::StatusOr<Memory> Die::AllocateHost(size_t bytes) {
   RETURN_IF_CUDA_ERROR(cudaHostAlloc(&address, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
   std::memset(address, 0, bytes);
   return Memory(static_cast<std::byte*>(address), cudaFreeHost);
+}
+
+// Managed memory is left as it comes, since loading writes every byte that is ever read.
+absl::StatusOr<Memory> Die::AllocateWeights(size_t bytes, size_t resident_bytes) {
+  if (!managed_) return Allocate(bytes);
+  void* address = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaMallocManaged(&address, bytes));
+  Memory memory = Own(address);
+  managed_ = {memory.get(), bytes, resident_bytes, device_};
+  if (info_.can_page) RETURN_IF_ERROR(Advise(*managed_));
+  RETURN_IF_ERROR(SettleWeights());
+  return memory;
+}
+
+absl::Status Die::SettleWeights() {
+  return managed_ && info_.can_page ? Prefetch(*managed_, stream()) : absl::OkStatus();
 }
 
 absl::Status Die::LoadMatrix(const Matrix& matrix, RowSource source) {
@@ -147,10 +177,6 @@ absl::Status Die::Enqueue(const ClearOp& op, const Step& step) {
 absl::Status Die::Enqueue(const CandidatesOp& op, const Step& step) {
   LaunchCandidates(queue_, op, step);
   return absl::OkStatus();
-}
-
-absl::Status Die::Enqueue(const AllReduceOp& /*op*/, const Step& /*step*/) {
-  return absl::InternalError("an all-reduce is a transport's to run");
 }
 
 absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Status()> enqueue) {

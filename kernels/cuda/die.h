@@ -2,19 +2,25 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "kernels/backend.h"
 #include "kernels/cuda/blas.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/managed.h"
 #include "kernels/cuda/streams.h"
 
 namespace tandem::cuda {
 
 class Uploader;
 
+using Event = std::unique_ptr<CUevent_st, std::function<void(cudaEvent_t)>>;
+
 class Die final : public Backend {
  public:
   // `device` is current.
-  static absl::StatusOr<std::unique_ptr<Die>> Create(int device, DieStream stream, DieInfo info, Math math);
+  static absl::StatusOr<std::unique_ptr<Die>> Create(int device, DieStream stream, DieInfo info,
+                                                     const CudaOptions& options);
   ~Die() override;
 
   const DieInfo& info() const override { return info_; }
@@ -22,6 +28,8 @@ class Die final : public Backend {
   absl::Status Bind() override;
   absl::StatusOr<Memory> Allocate(size_t bytes) override;
   absl::StatusOr<Memory> AllocateHost(size_t bytes) override;
+  absl::StatusOr<Memory> AllocateWeights(size_t bytes, size_t resident_bytes) override;
+  absl::Status SettleWeights() override;
   absl::Status LoadMatrix(const Matrix& matrix, RowSource source) override;
   absl::Status Copy(void* to, const void* from, size_t bytes) override;
   absl::Status Run(const Op& op, const Step& step) override;
@@ -32,10 +40,14 @@ class Die final : public Backend {
 
   // For launching kernels; TakeLaunchError follows.
   Queue& queue() { return queue_; }
+  Queue& side_queue() { return side_queue_; }
   absl::Status TakeLaunchError();
 
   // For queueing anything that is not one of our kernels.
   cudaStream_t stream();
+
+  // An event without timing, of this die, which must be current.
+  static absl::StatusOr<Event> CreateEvent();
 
   // Where ops with a barrier exchange their results.
   void set_mailbox(const Mailbox& mailbox) { mailbox_ = mailbox; }
@@ -50,12 +62,18 @@ class Die final : public Backend {
   absl::Status Enqueue(const DeltaOp& op, const Step& step);
   absl::Status Enqueue(const ClearOp& op, const Step& step);
   absl::Status Enqueue(const CandidatesOp& op, const Step& step);
-  static absl::Status Enqueue(const AllReduceOp& op, const Step& step);
+  template <typename Exchange>
+  static absl::Status Enqueue(const Exchange& /*op*/, const Step& /*step*/) {
+    return absl::InternalError("an exchange is a transport's to run");
+  }
+  Memory Own(void* address) const;
 
   int device_;
   DieStream stream_;
   DieInfo info_;
   Queue queue_;
+  Queue side_queue_;
+  std::optional<ManagedBlock> managed_;  // Set if weights go in unified memory.
   Mailbox mailbox_;
   Memory blas_workspace_;
   std::unique_ptr<Blas> blas_;

@@ -51,9 +51,21 @@ void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);
 void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step);
 void LaunchCandidates(Queue& queue, const CandidatesOp& op, const Step& step);
 
-// Loading a kernel may wait for running ones, so these are loaded before any die waits in one.
-cudaError_t LoadAllReduceKernels();
+// Loading a kernel may wait for running ones, so those below are loaded before any die waits.
+cudaError_t LoadExchangeKernels();
 void LaunchAllReduce(Queue& queue, const AllReduceOp& op, const Step& step, const Mailbox& mailbox,
                      const BulkMailbox& bulk);
+// These take only their limit on waiting from `mailbox`.
+void LaunchSend(Queue& queue, const SendOp& op, int rows, const Mailbox& mailbox, const Ring& ring);
+void LaunchReceive(Queue& queue, const ReceiveOp& op, int rows, const Mailbox& mailbox, const Ring& ring);
+
+// For transports that move plain buffers.
+void LaunchPack(Queue& queue, const Message& message, int rows, float* packed);
+void LaunchUnpack(Queue& queue, const float* packed, const Message& message, int rows);
+struct Parts {
+  const float* of_rank[Mailbox::kMaxDies];
+  int ranks;
+};
+void LaunchSum(Queue& queue, const Parts& parts, int floats, float* sum);
 
 }  // namespace tandem::cuda

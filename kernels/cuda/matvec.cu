@@ -30,17 +30,19 @@ Part PartFor(const Matrix& matrix, int used, float* out) {
   part.rows = matrix.rows;
   part.cols = matrix.cols;
   part.slabs = SlabCount(matrix);
+  part.experts = matrix.count;
   part.copies = std::max(used, 1);
   part.out = out;
   return part;
 }
 
 void Stack(Job& job, const Matrix& matrix, int used, const float* bias, float* out) {
-  if (matrix.rows == 0) return;
+  if (matrix.rows_in_range() == 0) return;
   Team* team = job.team_count > 0 ? &job.teams[job.team_count - 1] : nullptr;
   Part& part = job.parts[job.part_count++] = PartFor(matrix, used, out);
   part.bias = bias;
-  part.span = CeilDiv(matrix.rows, TileRows(matrix.type));
+  part.first_tile = matrix.first_row / TileRows(matrix.type);
+  part.span = CeilDiv(matrix.rows_in_range(), TileRows(matrix.type));
   part.first = team != nullptr ? team->first_tile + team->tiles : 0;
   if (team == nullptr || team->type != matrix.type)
     team = &(job.teams[job.team_count++] = TeamFor(matrix.type, part.first));
@@ -75,12 +77,15 @@ int Tune(const char* name, int fallback) {
 // Covers `slabs` columns of slabs from `first` on, in windows that fit shared memory.
 void LaunchWindows(Queue& queue, Job job, int first, int slabs, int rows) {
   const int barrier = job.barrier;
-  const int window = CeilDiv(slabs, CeilDiv(slabs, matvec::kMaxSlabs));
-  for (int done = 0; done < slabs && queue.error == cudaSuccess; done += window) {
-    job.first_slab = first + done;
-    job.slabs = std::min(window, slabs - done);
-    job.barrier = done + window >= slabs ? barrier : kNoBarrier;
-    job.round_tiles = std::min(matvec::kRoundItems / job.slabs, matvec::kThreads / kSlabRows);
+  const int windows = std::max(1, CeilDiv(slabs, matvec::kMaxSlabs));
+  int tiles = 0;
+  for (int i = 0; i < job.team_count; ++i) tiles += job.teams[i].tiles;
+  for (int window = 0; window < windows && tiles > 0 && queue.error == cudaSuccess; ++window) {
+    job.first_slab = first + slabs * window / windows;
+    job.slabs = first + slabs * (window + 1) / windows - job.first_slab;
+    job.barrier = window == windows - 1 ? barrier : kNoBarrier;
+    job.round_tiles =
+        matvec::kRoundItems / std::max(job.slabs, matvec::kRoundItems * kSlabRows / matvec::kThreads);
     const size_t shared_bytes = sizeof(float) * matvec::kStagedPitch * job.slabs;
 
     // All blocks are resident at once, so one that waits for another die holds up none of its own. A
@@ -88,9 +93,8 @@ void LaunchWindows(Queue& queue, Job job, int first, int slabs, int rows) {
     int per_sm = 0;
     queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, matvec::Kernel, matvec::kThreads,
                                                                 shared_bytes);
-    const Team& last = job.teams[job.team_count - 1];
-    const bool is_short =
-        (last.first_tile + last.tiles) * job.slabs * rows < queue.sms * Tune("T_SHORT", 128);
+
+    const bool is_short = tiles * job.slabs * rows < queue.sms * Tune("T_SHORT", 128);
     if (queue.dependent_launch && is_short) per_sm = std::min(per_sm, Tune("T_PER", 2));
     per_sm = std::min(per_sm, Tune("T_MAX", 3));
     const int blocks = AssignBlocks(job, CeilDiv(queue.sms * per_sm, rows));
@@ -131,6 +135,7 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Stack(job, op.up, op.used, nullptr, op.up_out);
   Stack(job, op.shared_gate, 0, nullptr, op.shared_gate_out);
   Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
+  if (job.part_count == 0) LaunchChoose(queue, op, step.rows);
   LaunchWindows(queue, job, 0, job.parts[0].slabs, step.rows);
 }
 
@@ -155,8 +160,8 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
   shared.gate = op.shared_gate;
 
   const auto launch = [&](DType type, int first, int slabs) {
-    job.teams[0] = TeamFor(type, 0);
-    job.teams[0].tiles = CeilDiv(op.down.rows, TileRows(type));
+    job.teams[0] = TeamFor(type, op.down.first_row / TileRows(type));
+    job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
     LaunchWindows(queue, job, first, slabs, step.rows);
   };

@@ -25,9 +25,10 @@ struct Part {
   const std::byte* data;
   size_t expert_bytes;  // 0 unless routed.
   int rows, cols, slabs;
-  int copies;
-  int span;   // Tiles of one copy; its slabs, if parts lie side by side.
-  int first;  // Where it starts, in the same unit.
+  int experts, copies;
+  int first_tile;  // Of the rows to compute.
+  int span;        // Tiles of one copy; its slabs, if parts lie side by side.
+  int first;       // Where it starts, in the same unit.
   const float* bias;
   float* out;
   const float* x;  // If parts lie side by side, each has an input of its own.
@@ -96,7 +97,7 @@ TANDEM_DEVICE Place Locate(const Job& job, int index) {
   for (int i = 1; i < kMaxParts; ++i) at = i < job.part_count && index >= job.parts[i].first ? i : at;
   const Part& part = job.parts[at];
   const int copy = part.copies > 1 ? SmallQuotient(index - part.first, part.span) : 0;
-  return {&part, copy, index - part.first - copy * part.span};
+  return {&part, copy, index - part.first - copy * part.span + part.first_tile};
 }
 
 // Lists the calling warp's items of a round; item i belongs to warp i % kWarps.
@@ -116,7 +117,10 @@ TANDEM_DEVICE void ListItems(const Job& job, const Team& team, const ExpertChoic
     const int slab_stride = team.code_bits != 0 ? kSlabRows * team.row_bytes : team.row_bytes;
     const std::byte* weights =
         part.data + static_cast<size_t>(tile * team.tile_rows) * row_pitch + slab * slab_stride;
-    if (part.expert_bytes != 0) weights += choices[place.copy].expert * part.expert_bytes;
+    // After a failed exchange the choices are garbage, which must not become an address.
+    if (part.expert_bytes != 0)
+      weights +=
+          min(static_cast<uint32_t>(choices[place.copy].expert), part.experts - 1U) * part.expert_bytes;
     items[index] = {weights, slab_in_window, row_pitch};
 
     constexpr int kPrefetchedItems = 32;

@@ -8,11 +8,14 @@
 namespace tandem::cuda {
 
 absl::StatusOr<DieStream> CreateStream(int device) {
-  int sms = 0;
-  cudaStream_t stream = nullptr;
-  RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
-  RETURN_IF_CUDA_ERROR(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return DieStream{{stream, cudaStreamDestroy}, sms};
+  DieStream streams;
+  RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(&streams.sms, cudaDevAttrMultiProcessorCount, device));
+  for (Stream* owner : {&streams.main, &streams.side}) {
+    cudaStream_t stream = nullptr;
+    RETURN_IF_CUDA_ERROR(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    *owner = {stream, cudaStreamDestroy};
+  }
+  return streams;
 }
 
 #if CUDA_VERSION >= 12050
@@ -83,9 +86,13 @@ absl::StatusOr<std::vector<DieStream>> CreatePartitions(int device, int sms) {
     RETURN_IF_ERROR(Check(api.describe(&description, &part, 1)));
     RETURN_IF_ERROR(Check(api.create(&context, description, handle, CU_GREEN_CTX_DEFAULT_STREAM)));
     const std::shared_ptr<CUgreenCtx_st> owner(context, api.destroy);
-    CUstream stream = nullptr;
-    RETURN_IF_ERROR(Check(api.create_stream(&stream, context, CU_STREAM_NON_BLOCKING, 0)));
-    streams.push_back({{stream, [owner](cudaStream_t ended) { cudaStreamDestroy(ended); }}, size});
+    DieStream& die = streams.emplace_back();
+    die.sms = size;
+    for (Stream* handle : {&die.main, &die.side}) {
+      CUstream stream = nullptr;
+      RETURN_IF_ERROR(Check(api.create_stream(&stream, context, CU_STREAM_NON_BLOCKING, 0)));
+      *handle = {stream, [owner](cudaStream_t ended) { cudaStreamDestroy(ended); }};
+    }
   }
   return streams;
 }

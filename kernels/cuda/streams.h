@@ -1,4 +1,4 @@
-// The stream that a die works on: a whole GPU's, or one that is confined to some of its multiprocessors.
+// The streams that a die works on: a whole GPU's, or ones that are confined to some of its multiprocessors.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,8 +11,11 @@
 
 namespace tandem::cuda {
 
+using Stream = std::unique_ptr<CUstream_st, std::function<void(cudaStream_t)>>;
+
 struct DieStream {
-  std::unique_ptr<CUstream_st, std::function<void(cudaStream_t)>> stream;
+  Stream main;
+  Stream side;  // For exchanges that overlap the main one's work.
   int sms = 0;
 };
 

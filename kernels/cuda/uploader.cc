@@ -31,9 +31,7 @@ absl::StatusOr<std::unique_ptr<Uploader>> Uploader::Create(Die& die) {
   ASSIGN_OR_RETURN(uploader->on_device_, die.Allocate(kPieceBytes));
   for (Buffer& buffer : uploader->buffers_) {
     ASSIGN_OR_RETURN(buffer.pinned, die.AllocateHost(kPieceBytes));
-    cudaEvent_t event = nullptr;
-    RETURN_IF_CUDA_ERROR(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    buffer.copied.reset(event);
+    ASSIGN_OR_RETURN(buffer.copied, Die::CreateEvent());
   }
   return uploader;
 }

@@ -18,7 +18,7 @@ class Uploader {
  private:
   struct Buffer {
     Memory pinned;
-    std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> copied = {nullptr, cudaEventDestroy};
+    Event copied;
   };
 
   Buffer buffers_[2];

@@ -1,0 +1,123 @@
+#include "comm/cuda/nccl_library.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <future>
+#include <set>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "kernels/base/status.h"
+#include "kernels/cuda/library.h"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kOldestVersion = 21400;
+constexpr int kOldestVersionForPartitions = 23000;
+
+std::string VersionName(int version) {
+  return absl::StrCat("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+// NCCL takes settings only from the environment. What the user has set stays.
+void SetDefault(const char* name, const std::string& value) { setenv(name, value.c_str(), /*overwrite=*/0); }
+
+absl::StatusOr<Nccl> Load() {
+  Nccl nccl;
+  if (std::getenv("NCCL_DEBUG") == nullptr && std::getenv("NCCL_DEBUG_FILE") == nullptr) {
+    nccl.log_path = absl::StrCat("/proc/self/fd/", memfd_create("nccl-log", MFD_CLOEXEC));
+    SetDefault("NCCL_DEBUG", "INFO");
+    SetDefault("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM");
+    SetDefault("NCCL_DEBUG_FILE", nccl.log_path);
+  }
+  SetDefault("NCCL_DEBUG_FILE", "/dev/stderr");  // Standard output is for results.
+
+  Library library("libnccl.so.2", "install NCCL, add its folder to LD_LIBRARY_PATH, or use another --comm");
+  library.Require("ncclGetVersion", nccl.get_version);
+  library.Require("ncclGetErrorString", nccl.error_string);
+  library.Require("ncclCommInitAll", nccl.init_all);
+  library.Require("ncclCommGetAsyncError", nccl.async_error);
+  library.Require("ncclCommAbort", nccl.abort);
+  library.Require("ncclAllReduce", nccl.all_reduce);
+  library.Require("ncclSend", nccl.send);
+  library.Require("ncclRecv", nccl.receive);
+  library.Require("ncclGroupStart", nccl.group_start);
+  library.Require("ncclGroupEnd", nccl.group_end);
+  RETURN_IF_ERROR(library.status());
+  RETURN_IF_ERROR(nccl.Check(nccl.get_version(&nccl.version)));
+  return nccl;
+}
+
+}  // namespace
+
+absl::StatusOr<const Nccl*> Nccl::Open(const Use& use) {
+  SetDefault("NCCL_SOCKET_IFNAME", "lo");  // One process needs no network, and no listener.
+  SetDefault("NCCL_RAS_ENABLE", "0");
+  SetDefault("NCCL_IB_DISABLE", "1");
+  SetDefault("NCCL_RUNTIME_CONNECT", "0");  // Connecting allocates, which must not happen while a die waits.
+  SetDefault("NCCL_GRAPH_MIXING_SUPPORT", "0");  // No plain call is made while a graph is in flight.
+  if (!use.peer_access) setenv("NCCL_P2P_DISABLE", "1", /*overwrite=*/1);
+  if (use.partition_sms > 0) {
+    SetDefault("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+    SetDefault("NCCL_NVLS_ENABLE", "0");
+    SetDefault("NCCL_MAX_CTAS",
+               std::to_string(std::min(use.partition_sms, 8)));  // All must be resident at once.
+  }
+  static const absl::StatusOr<Nccl> nccl = Load();
+  RETURN_IF_ERROR(nccl.status());
+  const int needed = use.partition_sms > 0 ? kOldestVersionForPartitions : kOldestVersion;
+  if (nccl->version >= needed) return &*nccl;
+  return absl::UnavailableError(
+      absl::StrCat("these dies need ", VersionName(needed), " or newer, and ", VersionName(nccl->version),
+                   " was found; put a newer one on LD_LIBRARY_PATH, or use another --comm"));
+}
+
+absl::Status Nccl::Check(Result result) const {
+  if (result == 0) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("NCCL failed: ", error_string(result),
+                                          "; set NCCL_DEBUG=WARN for the cause, or use another --comm"));
+}
+
+// The call cannot be cancelled, so it runs on a thread that is left behind if it never returns.
+absl::StatusOr<std::vector<Nccl::Comm>> Nccl::Connect(const std::vector<int>& devices,
+                                                      absl::Duration timeout) const {
+  using Outcome = absl::StatusOr<std::vector<Comm>>;
+  std::packaged_task<Outcome()> task([this, devices]() -> Outcome {
+    std::vector<NcclComm*> handles(devices.size());
+    RETURN_IF_ERROR(Check(init_all(handles.data(), static_cast<int>(devices.size()), devices.data())));
+    std::vector<Comm> comms;
+    comms.reserve(handles.size());
+    for (NcclComm* handle : handles) comms.emplace_back(handle, abort);
+    return comms;
+  });
+  std::future<Outcome> outcome = task.get_future();
+  std::thread(std::move(task)).detach();
+  const absl::Duration patience = std::max(timeout, absl::Minutes(1));
+  if (outcome.wait_for(absl::ToChronoNanoseconds(patience)) == std::future_status::ready)
+    return outcome.get();
+  return absl::DeadlineExceededError(
+      absl::StrCat("NCCL did not start within ", absl::FormatDuration(patience),
+                   "; set NCCL_DEBUG=INFO for the cause, or use another --comm"));
+}
+
+std::string Nccl::DescribeRoute() const {
+  if (log_path.empty())
+    return absl::StrCat(VersionName(version), "; its route is in the log that NCCL_DEBUG asks for");
+  std::set<std::string> routes;
+  std::ifstream log(log_path);
+  for (std::string line; std::getline(log, line);) {
+    if (absl::StrContains(line, " via P2P")) routes.insert("peer access (P2P)");
+    if (absl::StrContains(line, " via SHM") || absl::StrContains(line, " via direct shared memory"))
+      routes.insert("host memory (SHM)");
+    if (absl::StrContains(line, " via NET")) routes.insert("sockets (NET)");
+  }
+  return absl::StrCat(VersionName(version), " through ",
+                      routes.empty() ? "a route that its log does not name" : absl::StrJoin(routes, " and "));
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,145 @@
+// A driver's "yes" proves nothing: with an IOMMU or ACS in the way, peer traffic can vanish silently.
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "comm/cuda/links.h"
+#include "kernels/cuda/errors.h"
+
+namespace tandem {
+namespace {
+
+using cuda::Die;
+
+constexpr int kWords = 4096;
+constexpr size_t kBytes = kWords * sizeof(float);
+constexpr int kRounds = 2;
+constexpr absl::Duration kPatience = absl::Seconds(5);
+
+absl::Status Broken(const Die& from, const Die& to, const std::string& fault) {
+  return absl::DataLossError(
+      absl::StrCat("test data between ", from.info().name, " and ", to.info().name, " ", fault,
+                   "; peer access needs the IOMMU off or in passthrough (iommu=pt), and PCIe ACS "
+                   "off. --comm host does without it"));
+}
+
+// Sends patterns from one die to another in each way that a transport or streaming would.
+class RouteTest {
+ public:
+  RouteTest(Die& from, Die& to) : from_(from), to_(to) {}
+
+  absl::Status Run(bool by_kernel) {
+    RETURN_IF_ERROR(to_.Bind());
+    ASSIGN_OR_RETURN(far_, to_.Allocate(kBytes));
+    RETURN_IF_ERROR(from_.Bind());
+    ASSIGN_OR_RETURN(near_, from_.Allocate(kBytes));
+    ASSIGN_OR_RETURN(host_, from_.AllocateHost(kBytes));
+    const auto copy = [&] {
+      return cuda::ToStatus(
+          cudaMemcpyPeerAsync(far_.get(), to_.device(), near_.get(), from_.device(), kBytes, from_.stream()),
+          "cudaMemcpyPeerAsync");
+    };
+    const auto store = [&] { return MoveByKernel(near_, far_); };
+    const auto load = [&] { return MoveByKernel(far_, near_); };
+    for (int round = 0; round < kRounds; ++round) {
+      RETURN_IF_ERROR(Check("a copy", from_, near_, to_, far_, copy));
+      if (!by_kernel) continue;
+      RETURN_IF_ERROR(Check("a kernel's stores", from_, near_, to_, far_, store));
+      RETURN_IF_ERROR(Check("a kernel's loads", to_, far_, from_, near_, load));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status MoveByKernel(const Memory& source, const Memory& target) {
+    const Message message = {{{reinterpret_cast<float*>(source.get()), kWords, kWords}}, 1};
+    cuda::LaunchPack(from_.queue(), message, 1, reinterpret_cast<float*>(target.get()));
+    return from_.TakeLaunchError();
+  }
+
+  absl::Status Do(Die& die, const char* how, absl::FunctionRef<absl::Status()> enqueue) {
+    RETURN_IF_ERROR(die.Bind());
+    RETURN_IF_ERROR(enqueue());
+    const absl::Time deadline = absl::Now() + kPatience;
+    return die.Finish([&] {
+      return absl::Now() < deadline ? absl::OkStatus() : Broken(from_, to_, absl::StrCat("hung in ", how));
+    });
+  }
+
+  // Each die fills or reads its own buffer; `move` always runs on the first.
+  absl::Status Check(const char* how, Die& writer, const Memory& source, Die& reader, const Memory& target,
+                     absl::FunctionRef<absl::Status()> move) {
+    auto* words = reinterpret_cast<uint32_t*>(host_.get());
+    const auto pattern = [seed = ++checks_](uint32_t index) { return (seed * kWords + index) * 0x9E3779B1U; };
+    for (int i = 0; i < kWords; ++i) words[i] = pattern(i);
+    RETURN_IF_ERROR(Do(writer, how, [&] { return writer.Copy(source.get(), words, kBytes); }));
+    RETURN_IF_ERROR(Do(from_, how, move));
+    RETURN_IF_ERROR(Do(reader, how, [&] { return reader.Copy(words, target.get(), kBytes); }));
+    for (int i = 0; i < kWords; ++i) {
+      if (words[i] != pattern(i)) return Broken(from_, to_, absl::StrCat("did not arrive intact by ", how));
+    }
+    return absl::OkStatus();
+  }
+
+  Die& from_;
+  Die& to_;
+  Memory near_, far_, host_;
+  uint32_t checks_ = 0;
+};
+
+class Access final : public PeerAccess {
+ public:
+  ~Access() override { Disable(); }
+  const absl::Status& status() const override { return status_; }
+
+  // A link that is missing or broken is a finding, which goes in status(); other faults are errors.
+  absl::Status Try(const std::vector<Die*>& dies, const std::vector<Route>& routes, bool by_kernel) {
+    for (const Route& route : routes) {
+      if (status_.ok()) status_ = Enable(*dies[route.from], *dies[route.to]);
+    }
+    for (const Route& route : routes) {
+      if (status_.ok()) status_ = RouteTest(*dies[route.from], *dies[route.to]).Run(by_kernel);
+    }
+    if (!status_.ok()) Disable();
+    return absl::IsUnavailable(status_) || absl::IsDataLoss(status_) ? absl::OkStatus() : status_;
+  }
+
+ private:
+  absl::Status Enable(Die& from, const Die& to) {
+    if (from.device() == to.device()) return absl::OkStatus();
+    int offered = 0;
+    RETURN_IF_ERROR(from.Bind());
+    RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, from.device(), to.device()));
+    const cudaError_t error =
+        offered != 0 ? cudaDeviceEnablePeerAccess(to.device(), 0) : cudaErrorPeerAccessUnsupported;
+    cudaGetLastError();
+    if (error == cudaSuccess) enabled_.emplace_back(from.device(), to.device());
+    if (error == cudaSuccess || error == cudaErrorPeerAccessAlreadyEnabled) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat(from.info().name, " has no peer access to ", to.info().name,
+                     error == cudaErrorTooManyPeers ? ", as it has too many peers" : "",
+                     "; see nvidia-smi topo -m, and check the IOMMU and PCIe ACS settings. "
+                     "--comm host does without it"));
+  }
+
+  void Disable() {
+    for (const auto& [from, to] : std::exchange(enabled_, {})) {
+      cudaSetDevice(from);
+      cudaDeviceDisablePeerAccess(to);
+    }
+  }
+
+  std::vector<std::pair<int, int>> enabled_;
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Backend*>& dies,
+                                                          const std::vector<Route>& routes, bool by_kernel) {
+  auto access = std::make_unique<Access>();
+  RETURN_IF_ERROR(access->Try(cuda::AsDies(dies), routes, by_kernel));
+  return access;
+}
+
+}  // namespace tandem
