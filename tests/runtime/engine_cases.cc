@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -14,8 +15,9 @@ namespace {
 
 // Under Math::kExact: the largest error of any logit.
 constexpr double kExactTolerance = 2e-4;
-// Under Math::kFast: a row's rms error over the logits' deviation. Rounding flips a choice of experts now
-// and then, so models with experts are held to it in the median row, and others in the worst.
+// Under Math::kFast, or with a rounded cache: a row's rms error over the logits' deviation. Rounding flips a
+// choice of experts now and then, so models with experts are held to it in the median row, and others in the
+// worst.
 constexpr double kFastTolerance = 0.05;
 
 constexpr int kSharedPrefix = 7;  // Tokens with which both texts begin.
@@ -90,6 +92,17 @@ std::vector<EngineCase> MakeCases() {
     m.layers = 2, m.width = 64, m.state_dim = 32;
     m.experts = 256, m.experts_used = 8, m.expert_ffn = 64, m.shared_ffn = 96;
   }
+  {
+    EngineCase& test = add("qwen3", "five_heads");
+    TinyModel& m = test.model;
+    m.types = {DType::kQ4_0, DType::kF16, DType::kQ8_0};
+    m.layers = 3, m.width = 160, m.heads = 5, m.kv_heads = 1, m.head_dim = 32, m.ffn = 224,
+    m.vocabulary = 263;
+  }
+  const std::set<std::string> everywhere = {"llama_nine_heads",     "qwen2_one_kv_head",
+                                            "qwen3_five_heads",     "qwen3moe_three_blocks",
+                                            "qwen35_odd_key_heads", "qwen35moe_triple_value_heads"};
+  for (EngineCase& test : cases) test.everywhere = everywhere.count(test.name) > 0;
   return cases;
 }
 
@@ -156,7 +169,9 @@ class Checker {
     int position;
   };
 
-  bool exact() const { return engine_.info().config.math == Math::kExact; }
+  bool exact() const {
+    return engine_.info().config.math == Math::kExact && engine_.info().config.kv == DType::kF32;
+  }
 
   void Expect(bool holds, const std::string& otherwise) {
     const std::string line = test_.name + " " + check_ + ": " + otherwise;
@@ -340,9 +355,17 @@ class Checker {
 
 }  // namespace
 
-const std::vector<EngineCase>& EngineCases() {
-  static const std::vector<EngineCase> cases = MakeCases();
+std::vector<const EngineCase*> EngineCases(absl::FunctionRef<bool(const EngineCase&)> wanted) {
+  static const std::vector<EngineCase> all = MakeCases();
+  std::vector<const EngineCase*> cases;
+  for (const EngineCase& test : all) {
+    if (wanted(test)) cases.push_back(&test);
+  }
   return cases;
+}
+
+const EngineCase& EngineCaseNamed(const std::string& name) {
+  return *EngineCases([&](const EngineCase& test) { return test.name == name; }).at(0);
 }
 
 const Checkpoint& CheckpointOf(const EngineCase& test) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "runtime/engine.h"
 #include "tests/support/tiny_model.h"
@@ -16,10 +17,12 @@ struct EngineCase {
   int tokens = 40;  // The length of the main text, and the engine's context.
   int chunk = 13;
   int sequences = 3;
-  bool also_fast = false;  // Run under Math::kFast as well.
+  bool also_fast = false;   // Run under Math::kFast as well.
+  bool everywhere = false;  // Its architecture's uneven shape, which every combination of settings runs.
 };
 
-const std::vector<EngineCase>& EngineCases();
+std::vector<const EngineCase*> EngineCases(absl::FunctionRef<bool(const EngineCase&)> wanted);
+const EngineCase& EngineCaseNamed(const std::string& name);
 
 // Built on first use and kept, as are the reference's logits.
 const Checkpoint& CheckpointOf(const EngineCase& test);

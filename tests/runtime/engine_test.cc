@@ -4,57 +4,20 @@
 // GPUs is. TANDEM_TEST_MODEL=TEXT keeps the models of engine_cases.cc whose names hold TEXT.
 #include "runtime/engine.h"
 
+#include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <iostream>
-#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "tests/runtime/engine_cases.h"
+#include "tests/runtime/engine_variants.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/tiny_model.h"
 
 namespace tandem {
 namespace {
-
-struct Variant {
-  std::string name;
-  std::map<std::string, std::string> options;
-  int dies = 1;
-};
-
-void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
-
-std::vector<Variant> AllVariants() {
-  std::vector<Variant> variants = {
-      {"cpu_single", {{"dies", "cpu:1"}, {"scheme", "single"}, {"threads", "2"}}, 1},
-      {"cpu_tp2", {{"dies", "cpu:2"}, {"scheme", "tp"}, {"threads", "2"}}, 2},
-      {"cpu_tp3", {{"dies", "cpu:3"}, {"scheme", "tp"}, {"threads", "3"}}, 3}};
-  const std::vector<std::string> modes = {"off", "fragments", "whole"};
-  for (const std::string& graphs : modes) {
-    variants.push_back(
-        {"cuda_single_" + graphs, {{"dies", "cuda:0"}, {"scheme", "single"}, {"graphs", graphs}}});
-  }
-  for (const auto& [name, dies] : {std::pair{"split", "split:0:8"}, std::pair{"pair", "cuda:0,1"}}) {
-    for (const char* comm : {"peer", "nccl"}) {
-      for (const std::string& graphs : modes) {
-        variants.push_back({absl::StrFormat("cuda_%s_%s_%s", name, comm, graphs),
-                            {{"dies", dies}, {"scheme", "tp"}, {"comm", comm}, {"graphs", graphs}},
-                            2});
-      }
-    }
-  }
-  return variants;
-}
-
-std::string Environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // Every weight that a die holds is cut on an axis that divides by both 2 and 3, or is small.
 const EngineCase& EvenCase() {
@@ -80,63 +43,81 @@ Checkpoint Overwritten(Checkpoint checkpoint, const std::string& name, float val
   return checkpoint;
 }
 
-class EngineTest : public testing::TestWithParam<Variant> {
- protected:
-  static absl::StatusOr<std::unique_ptr<Engine>> Create(const Checkpoint& checkpoint, const EngineCase& test,
-                                                        Math math) {
-    RunConfig config;
-    for (const auto& [name, value] : GetParam().options) RETURN_IF_ERROR(SetOption(config, name, value));
-    config.math = math;
-    config.context = test.tokens;
-    config.chunk = test.chunk;
-    config.sequences = test.sequences;
-    config.timeout_s = 10;
-    return Engine::Create(checkpoint, config);
+bool Any(const Variant& /*variant*/) { return true; }
+
+class EngineTest : public VariantTest {};
+INSTANTIATE_TEST_SUITE_P(All, EngineTest, testing::ValuesIn(SupportedVariants(Any)),
+                         testing::PrintToStringParamName());
+
+// The models have two or three layers, so three or four dies under `layer` have more stages than layers.
+TEST_P(EngineTest, EveryArchitectureMatchesReference) {
+  const std::vector<const EngineCase*> cases =
+      EngineCases([](const EngineCase& test) { return test.everywhere; });
+  std::set<std::string> architectures;
+  for (const EngineCase* test : cases) architectures.insert(test->model.architecture);
+  ASSERT_EQ(architectures.size(), std::size(kArchitectures));
+  CheckCases(cases);
+}
+
+// What a refusal must mention; nothing if the combination is supported.
+std::vector<std::string> Obstacles(const Variant& variant) {
+  const RunConfig& config = variant.config;
+  const int dies = DieCount(config.dies);
+  const bool on_any_die =
+      config.comm == Comm::kAuto || config.comm == Comm::kPeer || config.comm == Comm::kHost;
+  std::vector<std::string> obstacles;
+  if (config.scheme == Scheme::kStream && dies != 2) obstacles.emplace_back("exactly two dies");
+  if (config.scheme != Scheme::kSingle && dies == 1) obstacles.emplace_back("two dies or more");
+  if (variant.gpus == 0 && !on_any_die) obstacles.emplace_back("needs GPUs");
+  if (variant.gpus == 0 && config.graphs != Graphs::kOff) obstacles.emplace_back("graphs need GPUs");
+  if (config.comm == Comm::kCopy && config.graphs == Graphs::kWhole) obstacles.emplace_back("--graphs whole");
+  return obstacles;
+}
+
+TEST(VariantsTest, ExactlyTheExpectedOnesAreRefusedWithTheReason) {
+  const Checkpoint& checkpoint = CheckpointOf(EngineCaseNamed("qwen3_five_heads"));
+  for (const Variant& variant : AllVariants()) {
+    const absl::Status status = Validate(variant.config);
+    const std::vector<std::string> obstacles = Obstacles(variant);
+    ASSERT_EQ(status.ok(), obstacles.empty()) << variant.name << ": " << status;
+    if (status.ok()) continue;
+    ASSERT_TRUE(std::any_of(
+        obstacles.begin(), obstacles.end(),
+        [&](const std::string& obstacle) { return ErrorOf(status).find(obstacle) != std::string::npos; }))
+        << variant.name << ": " << status;
+    ASSERT_EQ(Engine::Create(checkpoint, variant.config).status(), status) << variant.name;
   }
+}
 
-  // Ends the test as skipped or failed, for the error that kept its engine from being created.
-  static void GiveUp(const absl::Status& status) {
-    const std::string& dies = GetParam().options.at("dies");
-    const bool required =
-        dies.rfind("cpu", 0) == 0 || (Environment("TANDEM_REQUIRE_GPU") == "1" && dies != "cuda:0,1");
-    if (absl::IsUnavailable(status) && !required) GTEST_SKIP() << status.message();
-    FAIL() << status;
+class UsualEngineTest : public VariantTest {};
+INSTANTIATE_TEST_SUITE_P(All, UsualEngineTest, testing::ValuesIn(SupportedVariants(IsUsual)),
+                         testing::PrintToStringParamName());
+
+TEST_P(UsualEngineTest, TheOtherShapesMatchReference) {
+  CheckCases(EngineCases([](const EngineCase& test) { return !test.everywhere; }));
+}
+
+TEST_P(UsualEngineTest, FastMathIsNearReference) {
+  CheckCases(EngineCases([](const EngineCase& test) { return test.also_fast; }), {{"math", "fast"}});
+}
+
+TEST_P(UsualEngineTest, AQ8CacheIsSmallAndNearReference) {
+  const EngineCase& test = EngineCaseNamed("qwen3_long_yarn");  // Its context is no multiple of 8.
+  double bytes[2] = {};
+  for (const bool coded : {false, true}) {
+    CREATE_OR_GIVE_UP(engine, test, {{"kv", coded ? "q8_0" : "f16"}});
+    for (const DieUsage& die : engine.info().dies) bytes[coded] += static_cast<double>(die.cache_bytes);
   }
+  EXPECT_NEAR(bytes[1] / bytes[0], 34.0 / 64, 0.01);
+  CheckCases({&test, &EngineCaseNamed("qwen3_five_heads"), &EngineCaseNamed("qwen35moe_q3_k")},
+             {{"kv", "q8_0"}});
+}
 
-  static void CheckAllCases(Math math) {
-    std::vector<std::string> failures;
-    double error = 0;
-    int checked = 0;
-    for (const EngineCase& test : EngineCases()) {
-      if (test.name.find(Environment("TANDEM_TEST_MODEL")) == std::string::npos) continue;
-      if (math == Math::kFast && !test.also_fast) continue;
-      const auto engine = Create(CheckpointOf(test), test, math);
-      if (absl::IsUnavailable(engine.status()) && checked == 0) return GiveUp(engine.status());
-      ++checked;
-      const EngineVerdict verdict =
-          engine.ok()
-              ? CheckEngine(**engine, test)
-              : EngineVerdict{{test.name + " create: " + engine.status().ToString()}, 0, engine.status()};
-      failures.insert(failures.end(), verdict.failures.begin(), verdict.failures.end());
-      error = std::max(error, verdict.error);
-      if (absl::IsDeadlineExceeded(verdict.fault)) break;  // The rest would each wait as long.
-    }
-    if (checked == 0) GTEST_SKIP() << "TANDEM_TEST_MODEL matches no model";
-    if (!failures.empty()) FAIL() << absl::StrJoin(failures, "\n");
-    std::cout << absl::StrFormat("%d models, largest error %.2g\n", checked, error);
-  }
-};
-
-TEST_P(EngineTest, ExactMathMatchesReference) { CheckAllCases(Math::kExact); }
-
-TEST_P(EngineTest, FastMathIsNearReference) { CheckAllCases(Math::kFast); }
-
-TEST_P(EngineTest, EachDieHoldsItsShareAndReportsNaN) {
+TEST_P(UsualEngineTest, EachDieHoldsItsShareAndReportsNaN) {
   const EngineCase& test = EvenCase();
   const TinyModel& m = test.model;
   const Checkpoint checkpoint = Overwritten(CheckpointOf(test), "blk.0.ssm_out.weight", NAN);
-  const auto engine = Create(checkpoint, test, Math::kExact);
-  if (!engine.ok()) return GiveUp(engine.status());
+  CREATE_OR_GIVE_UP(engine, checkpoint, test);
 
   double weights = 0;
   for (const Tensor& tensor : checkpoint.tensors) {
@@ -147,33 +128,36 @@ TEST_P(EngineTest, EachDieHoldsItsShareAndReportsNaN) {
       m.state_dim * (m.value_heads * m.state_dim + (m.conv_taps - 1.0) * (2 * m.key_heads + m.value_heads));
   const double caches = (keys_and_values + 2 * state) * test.sequences * sizeof(float);
 
-  const EngineInfo& info = (*engine)->info();
-  const int dies = GetParam().dies;
+  const EngineInfo& info = engine.info();
+  const int dies = GetParam().dies();
   EXPECT_EQ(info.vocabulary, m.vocabulary);
   EXPECT_EQ(info.config.context, test.tokens);
   ASSERT_EQ(info.dies.size(), dies);
+  double weight_shares = 0;
+  double cache_shares = 0;
   for (const DieUsage& die : info.dies) {
+    weight_shares += static_cast<double>(die.weight_bytes) / weights;
+    cache_shares += static_cast<double>(die.cache_bytes) / caches;
+    if (info.config.tp_size != dies) continue;  // Stages have whole layers, which differ.
     EXPECT_NEAR(static_cast<double>(die.weight_bytes) * dies / weights, 1, 0.05) << die.die.name;
     EXPECT_NEAR(static_cast<double>(die.cache_bytes) * dies / caches, 1, 0.1) << die.die.name;
   }
+  EXPECT_NEAR(weight_shares, 1, 0.05);
+  EXPECT_NEAR(cache_shares, 1, 0.1);
 
   // The NaN also reaches a router, which must not turn it into a wild index.
-  EXPECT_FALSE((*engine)->Decode({{0, 1}}, 1).ok());
-  EXPECT_FALSE((*engine)->Prefill(1, RandomTokens(20, m.vocabulary, 1), Engine::kAllLogits).ok());
+  EXPECT_FALSE(engine.Decode({{0, 1}}, 1).ok());
+  EXPECT_FALSE(engine.Prefill(1, RandomTokens(20, m.vocabulary, 1), Engine::kAllLogits).ok());
 }
 
-TEST_P(EngineTest, TiedLogitsGiveTheLowestTokens) {
-  const EngineCase& test = EngineCases().front();
-  const auto engine = Create(Overwritten(CheckpointOf(test), "output.weight", 0), test, Math::kExact);
-  if (!engine.ok()) return GiveUp(engine.status());
-  ASSERT_OK_AND_ASSIGN(const Prediction next, (*engine)->Prefill(0, {5, 6}, 3));
+TEST_P(UsualEngineTest, TiedLogitsGiveTheLowestTokens) {
+  const EngineCase& test = EngineCaseNamed("llama_f32");
+  CREATE_OR_GIVE_UP(engine, Overwritten(CheckpointOf(test), "output.weight", 0), test);
+  ASSERT_OK_AND_ASSIGN(const Prediction next, engine.Prefill(0, {5, 6}, 3));
   std::vector<Token> tokens;
   for (const Candidate& candidate : next.candidates) tokens.push_back(candidate.token);
   EXPECT_EQ(tokens, (std::vector<Token>{0, 1, 2}));
 }
-
-INSTANTIATE_TEST_SUITE_P(All, EngineTest, testing::ValuesIn(AllVariants()),
-                         testing::PrintToStringParamName());
 
 // The comparisons above can only notice a step that moves the logits by far more than their tolerance.
 TEST(TinyModelTest, EveryTensorMovesTheLogits) {
