@@ -89,17 +89,10 @@ absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
   return backends;
 }
 
-absl::Status TryAllPeers(Dies& dies, const Hooks& hooks) {
-  const int count = static_cast<int>(dies.backends.size());
-  std::vector<Backend*> backends;
-  std::vector<Route> routes;
-  for (int from = 0; from < count; ++from) {
-    backends.push_back(dies.backends[from].get());
-    for (int to = 0; to < count; ++to) {
-      if (to != from) routes.push_back({from, to});
-    }
-  }
-  ASSIGN_OR_RETURN(dies.peer_access, TryPeerAccess(backends, routes, hooks.kernels_run));
+// The first two dies' link stands for the rest until the plan says which others are needed.
+absl::Status TryFirstLink(Dies& dies, const Hooks& hooks) {
+  ASSIGN_OR_RETURN(dies.peer_access, TryPeerAccess({dies.backends[0].get(), dies.backends[1].get()},
+                                                   {{0, 1}, {1, 0}}, hooks.kernels_run));
   dies.machine.peer_access = dies.peer_access->status();
   if (!dies.machine.peer_access.ok()) {
     spdlog::warn("no peer access: {}", std::string(dies.machine.peer_access.message()));
@@ -119,7 +112,7 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
   ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(config));
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
-  if (!cpu && dies.backends.size() > 1) RETURN_IF_ERROR(TryAllPeers(dies, hooks));
+  if (!cpu && dies.backends.size() > 1) RETURN_IF_ERROR(TryFirstLink(dies, hooks));
   return dies;
 }
 

@@ -21,7 +21,7 @@ struct Dies {
 };
 
 // Settles config.dies and config.threads, logging each choice, opens the dies (only the first under the
-// scheme `single`), and tries peer access between them. kUnavailable means that this machine or this
+// scheme `single`), and tries peer access between the first two. kUnavailable means that this machine or this
 // build lacks what was asked for.
 absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Hooks& hooks = {});
 

@@ -32,7 +32,7 @@ constexpr Family kFamilies[] = {
     {"qwen2", {kQwen2}, false},     {"deepseek-r1-qwen", {kQwen2}, false},
     {"qwen35", {kQwen35}, false},   {"smollm", {R"(\p{N})", kGpt2}, false},
     {"llama-bpe", {kLlama3}, true}, {"llama3", {kLlama3}, true},
-    {"llama-v3", {kLlama3}, true},
+    {"llama-v3", {kLlama3}, true},  {"gpt-2", {kGpt2}, false},
 };
 
 // <C> is a contraction, <W> a run of white space, and <S> the white space characters. PCRE2's own \s will not
