@@ -26,6 +26,7 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(MakeRunCommand());
   commands.push_back(MakeBenchCommand());
+  commands.push_back(MakePlanCommand());
   commands.push_back(MakeScoreCommand());
   commands.push_back(MakeTokenizeCommand());
   commands.push_back(MakeConvertCommand());

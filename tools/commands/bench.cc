@@ -75,8 +75,7 @@ class BenchCommand final : public Command {
       report["results"].push_back(ResultOf(test, rates));
       RETURN_IF_ERROR(json.PrintBeside(RowOf(test, rates)));
     }
-    // A file's name need not be UTF-8.
-    RETURN_IF_ERROR(json.Write(report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"));
+    RETURN_IF_ERROR(json.Write(ReportText(report)));
     return json.Commit();
   }
 

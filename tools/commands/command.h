@@ -83,6 +83,7 @@ class Command {
 // Each is defined in the file of its name, and listed in main.cc.
 std::unique_ptr<Command> MakeRunCommand();
 std::unique_ptr<Command> MakeBenchCommand();
+std::unique_ptr<Command> MakePlanCommand();
 std::unique_ptr<Command> MakeScoreCommand();
 std::unique_ptr<Command> MakeTokenizeCommand();
 std::unique_ptr<Command> MakeConvertCommand();

@@ -9,6 +9,17 @@
 #include "tools/commands/statistics.h"
 
 namespace tandem {
+namespace {
+
+// How much of a prompt goes to the engine between two looks for an interrupt. The stages of a pipeline
+// overlap only within one call, and with this many chunks each is busy for over 80% of it.
+size_t TokensPerCall(const RunConfig& config) {
+  constexpr size_t kChunksPerStage = 4;
+  const size_t stages = config.layer_split.size();
+  return config.chunk * (stages > 1 ? kChunksPerStage * stages : 1);
+}
+
+}  // namespace
 
 absl::Status CheckPromptFits(size_t prompt_tokens, int context) {
   if (prompt_tokens == 0) return absl::InvalidArgumentError("the prompt is empty; give some text");
@@ -42,10 +53,10 @@ void Generator::Rewind(absl::Span<const Token> prompt) {
 absl::StatusOr<Prediction> Generator::Advance(absl::Span<const Token> prompt, const Reply& reply,
                                               int candidates) {
   if (reply.tokens.empty()) {
-    const absl::Span<const Token> chunk = prompt.subspan(held_.size(), engine_.info().config.chunk);
-    const bool last = chunk.end() == prompt.end();
-    ASSIGN_OR_RETURN(Prediction prediction, engine_.Prefill(0, chunk, last ? candidates : 1));
-    held_.insert(held_.end(), chunk.begin(), chunk.end());
+    const absl::Span<const Token> part = prompt.subspan(held_.size(), TokensPerCall(engine_.info().config));
+    const bool last = part.end() == prompt.end();
+    ASSIGN_OR_RETURN(Prediction prediction, engine_.Prefill(0, part, last ? candidates : 1));
+    held_.insert(held_.end(), part.begin(), part.end());
     return prediction;
   }
   ASSIGN_OR_RETURN(std::vector<Prediction> batch, engine_.Decode({{0, reply.tokens.back()}}, candidates));

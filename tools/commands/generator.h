@@ -24,7 +24,7 @@ struct ReplyOptions {
 
   // Given the text as it comes: valid UTF-8, without control tokens. An error ends the reply.
   std::function<absl::Status(std::string_view)> emit = [](std::string_view) { return absl::OkStatus(); };
-  // Asked before each chunk of the prompt and each token.
+  // Asked before each part of the prompt and each token.
   std::function<bool()> interrupted = [] { return false; };
 };
 
@@ -56,7 +56,7 @@ class Generator {
   // Leaves in the engine what `prompt` starts with, short of its last token.
   void Rewind(absl::Span<const Token> prompt);
 
-  // Feeds the next chunk of the prompt or, once that is in, the reply's latest token.
+  // Feeds the next part of the prompt or, once that is in, the reply's latest token.
   absl::StatusOr<Prediction> Advance(absl::Span<const Token> prompt, const Reply& reply, int candidates);
 
   Engine& engine_;

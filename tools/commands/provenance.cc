@@ -39,17 +39,23 @@ Json DescribeWeights(const std::string& model, const Checkpoint& checkpoint) {
 }
 
 Json DescribeConfig(const RunConfig& config) {
-  return {{"dies", ToString(config.dies)},
-          {"scheme", ToString(config.scheme)},
-          {"comm", ToString(config.comm)},
-          {"graphs", ToString(config.graphs)},
-          {"math", ToString(config.math)},
-          {"kv", absl::AsciiStrToLower(std::string(InfoOf(config.kv.value()).name))},
-          {"ctx", config.context},
-          {"chunk", config.chunk},
-          {"threads", config.threads},
-          {"timeout_s", config.timeout_s},
-          {"sequences", config.sequences}};
+  Json json = {{"dies", ToString(config.dies)},
+               {"scheme", ToString(config.scheme)},
+               {"comm", ToString(config.comm)},
+               {"graphs", ToString(config.graphs)},
+               {"math", ToString(config.math)},
+               {"kv", absl::AsciiStrToLower(std::string(InfoOf(config.kv.value()).name))},
+               {"ctx", config.context},
+               {"chunk", config.chunk},
+               {"memory", ToString(config.memory)},
+               {"timeout_s", config.timeout_s},
+               {"sequences", config.sequences}};
+  if (config.threads > 0) json["threads"] = config.threads;
+  if (config.tp_size > 0) json["tp_size"] = config.tp_size;
+  if (!config.layer_split.empty()) json["layer_split"] = config.layer_split;
+  if (config.stream_share) json["stream_share"] = *config.stream_share;
+  if (config.die_memory > 0) json["die_memory_bytes"] = config.die_memory;
+  return json;
 }
 
 }  // namespace
@@ -72,15 +78,23 @@ Json StartReport(const std::string& format, const std::string& model, const Chec
                     {"weights_bytes", usage.weight_bytes},
                     {"cache_bytes", usage.cache_bytes},
                     {"work_bytes", usage.work_bytes},
-                    {"total_bytes", usage.weight_bytes + usage.cache_bytes + usage.work_bytes}});
+                    {"total_bytes", usage.total_bytes}});
   }
-  return {{"format", format},
-          {"version", 1},
-          {"program_version", TANDEM_VERSION},
-          {"model", DescribeWeights(model, checkpoint)},
-          {"config", DescribeConfig(info.config)},
-          {"hardware", DescribeHardware(info)},
-          {"dies", dies}};
+  Json report = {{"format", format},
+                 {"version", 1},
+                 {"program_version", TANDEM_VERSION},
+                 {"model", DescribeWeights(model, checkpoint)},
+                 {"config", DescribeConfig(info.config)},
+                 {"hardware", DescribeHardware(info)},
+                 {"dies", dies}};
+  if (!info.route.empty()) report["route"] = info.route;
+  if (info.migration_ms) report["migration_ms"] = *info.migration_ms;
+  return report;
+}
+
+std::string ReportText(const Json& report) {
+  // A file's name need not be UTF-8.
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace tandem

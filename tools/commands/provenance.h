@@ -16,4 +16,7 @@ std::string DescribeDies(const EngineInfo& info);
 nlohmann::ordered_json StartReport(const std::string& format, const std::string& model,
                                    const Checkpoint& checkpoint, const EngineInfo& info);
 
+// A report as it is saved.
+std::string ReportText(const nlohmann::ordered_json& report);
+
 }  // namespace tandem
