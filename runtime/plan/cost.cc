@@ -1,6 +1,7 @@
 #include "runtime/plan/cost.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <deque>
 #include <limits>
@@ -287,7 +288,7 @@ Streaming StreamingFor(double local_gb_per_s, double remote_gb_per_s, DieKind ki
   // A message each way, each with work on both dies; against the owner's time for the rows it gives away.
   const double hand_off_us = 4 * BarrierUs(kind, comm);
   const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
-  return {share, min_bytes < 0x1p60 ? static_cast<size_t>(min_bytes) : kNever};
+  return {share, min_bytes < 0x1p60 ? static_cast<size_t>(std::llround(min_bytes)) : kNever};
 }
 
 }  // namespace tandem

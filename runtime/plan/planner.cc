@@ -177,16 +177,21 @@ absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config
   return option;
 }
 
+// Under stream, if no matrix repays the hand-off and the first die holds them all.
+bool LeavesADieIdle(const Plan& plan) { return plan.dies.size() > 1 && plan.barriers_per_token == 0; }
+
 // Less is better. Speed decides among the schemes that hold the whole context.
 auto Rank(const Option& option) {
   const Plan& plan = option.plan;
-  return std::tuple(!plan.fit.ok(), plan.fit.ok() ? -plan.config.context : -option.context_that_fits,
+  return std::tuple(!plan.fit.ok(), LeavesADieIdle(plan),
+                    plan.fit.ok() ? -plan.config.context : -option.context_that_fits,
                     plan.fit.ok() ? 0 : option.excess_bytes, plan.predicted_ms);
 }
 
 std::string Describe(const Plan& plan, int context) {
   const std::string name = NameOf(plan.config.scheme);
   if (!plan.fit.ok()) return name + " does not fit";
+  if (LeavesADieIdle(plan)) return name + " would leave a die idle";
   return absl::StrFormat(
       "%s %.3g ms%s", name, plan.predicted_ms,
       plan.config.context < context ? absl::StrCat(" but only --ctx ", plan.config.context) : "");

@@ -91,6 +91,14 @@ TEST(FlagsTest, NumbersAreWholeAndInRange) {
   EXPECT_FALSE(IsUsageError(absl::InvalidArgumentError("a damaged file")));
 }
 
+TEST(GeneratorTest, HandsAPipelineSeveralChunksAtOnce) {
+  ScriptedEngine engine({TinyModel::kImEnd});
+  engine.settings.config.context = 64;
+  engine.settings.config.layer_split = {1, 1};
+  ASSERT_OK(Generator(engine, TinyTokenizer()).Generate(std::vector<Token>(35, 1), {}));
+  EXPECT_EQ(engine.calls, "p0:32 p0:3 ");
+}
+
 TEST(GeneratorTest, StreamsWholeCharactersAndStopsAtTheEnd) {
   ScriptedEngine engine({'a', 0xC3, TinyModel::kImStart, 0xA9, 0xE2, TinyModel::kImEnd, 'z'});
   Generator generator(engine, TinyTokenizer());

@@ -1,0 +1,381 @@
+// Placements, memory counts and predictions. No test here touches a device.
+#include "runtime/plan/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/plan/cost.h"
+#include "runtime/plan/profiles.h"
+#include "runtime/plan/stages.h"
+#include "tests/runtime/flags.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/tiny_model.h"
+#include "tools/convert/synth.h"
+
+namespace tandem {
+namespace {
+
+using testing::AllOf;
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+const ModelSpec& FullSize() {
+  static const ModelSpec spec = DescribeModel(SynthesizeModel(kSynthLayers, DType::kQ3_K)).value();
+  return spec;
+}
+
+// Shapes that divide evenly by almost nothing, in blocks of 1, 32 and 256 weights.
+const std::vector<ModelSpec>& OddModels() {
+  static const std::vector<ModelSpec> specs = [] {
+    std::vector<ModelSpec> all = {FullSize()};
+    for (const std::string_view architecture : kArchitectures) {
+      TinyModel m(architecture);
+      m.types = {DType::kF16, DType::kQ8_0, DType::kQ4_0};
+      m.layers = 5, m.width = 32, m.vocabulary = 331, m.heads = 10, m.kv_heads = 5, m.head_dim = 16;
+      m.ffn = 224, m.expert_ffn = 96, m.shared_ffn = 160, m.key_heads = 3, m.value_heads = 6,
+      m.state_dim = 16;
+      all.push_back(DescribeModel(m.Build()).value());
+    }
+    return all;
+  }();
+  return specs;
+}
+
+Arrangement RandomArrangement(const ModelSpec& spec, std::mt19937& random) {
+  Arrangement arrangement;
+  arrangement.group_size = 1 + static_cast<int>(random() % 8);
+  arrangement.stage_layers.resize(1 + random() % (16 / arrangement.group_size));
+  for (size_t layer = 0; layer < spec.layers.size(); ++layer)
+    ++arrangement.stage_layers[random() % arrangement.stage_layers.size()];
+  if (random() % 2 == 0)
+    arrangement.die_weights.resize(arrangement.stage_layers.size() * arrangement.group_size);
+  for (double& weight : arrangement.die_weights) weight = static_cast<double>(1 + random() % 9);
+  return arrangement;
+}
+
+int FirstDieOf(const Placement& placement, const Axis& axis) {
+  int stage = axis.layer == kAbsent ? placement.stages() - 1 : 0;
+  while (axis.layer >= placement.Layers(stage).end) ++stage;
+  return stage * placement.group_size();
+}
+
+TEST(PlacementTest, SharesCoverEachWeightOnceAndEndOnBlockEdges) {
+  std::mt19937 random(1);
+  for (const ModelSpec& spec : OddModels()) {
+    for (int trial = 0; trial < (&spec == OddModels().data() ? 2 : 20); ++trial) {
+      const Placement placement(spec, RandomArrangement(spec, random));
+      for (const Weight& weight : spec.weights) {
+        const bool in_split = weight.cols.axis != kAbsent;
+        const Extent& extent = in_split ? weight.cols : weight.rows;
+        if (extent.axis == kAbsent) continue;
+        const int block = in_split && weight.is_matrix ? InfoOf(weight.tensor.type).block_weights : 1;
+        const int first = FirstDieOf(placement, spec.axes[extent.axis]);
+        std::vector<int> holders(in_split ? weight.tensor.cols : weight.tensor.rows);
+        for (int die = first; die < first + placement.group_size(); ++die) {
+          const Shard shard = placement.ShardOf(weight, die);
+          for (const Range run : in_split ? shard.col_runs : shard.row_runs) {
+            ASSERT_TRUE(run.begin % block == 0 && run.end % block == 0) << weight.tensor.name;
+            for (int i = run.begin; i < run.end; ++i) ++holders.at(i);
+          }
+        }
+        // Only a KV head can be on several dies: on each that has one of its query heads.
+        const auto [least, most] = std::minmax_element(holders.begin(), holders.end());
+        ASSERT_TRUE(*least >= 1 && *most <= extent.group) << weight.tensor.name << " in trial " << trial;
+      }
+    }
+  }
+}
+
+TEST(PlacementTest, OverManyLayersSharesFollowTheWeights) {
+  const ModelSpec& spec = FullSize();
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 12; ++trial) {
+    std::vector<double> weights(2 + trial % 4, 1);
+    for (double& weight : weights) weight += trial < 4 ? 0 : static_cast<double>(random() % 3);
+    const Placement placement(spec, {static_cast<int>(weights.size()), {kSynthLayers}, weights, {}});
+    std::vector<double> held(weights.size());
+    double total = 0;
+    for (const Weight& weight : spec.weights) {
+      if (weight.rows.axis == kAbsent && weight.cols.axis == kAbsent) continue;
+      total += static_cast<double>(weight.tensor.bytes());
+      for (int die = 0; die < placement.dies(); ++die) {
+        const Shard shard = placement.ShardOf(weight, die);
+        held[die] +=
+            static_cast<double>(RowBytes(weight.tensor.type, shard.cols) * shard.rows * weight.tensor.count);
+      }
+    }
+    // The experts of one layer, which cut only in halves, are 2.3% of the model.
+    for (size_t die = 0; die < held.size(); ++die) {
+      EXPECT_NEAR(held[die] / total, weights[die] / std::accumulate(weights.begin(), weights.end(), 0.0),
+                  0.012)
+          << trial;
+    }
+  }
+}
+
+TEST(StagesTest, SharesRoundToWholeLayers) {
+  EXPECT_THAT(SplitByShares(40, {3, 1}), ElementsAre(30, 10));
+  EXPECT_THAT(SplitByShares(5, {0.1, 0, 0.1, 0.1}), ElementsAre(2, 0, 1, 2));
+  EXPECT_THAT(SplitByShares(1, {1, 1, 1}), ElementsAre(0, 1, 0));
+}
+
+TEST(StagesTest, NoOtherSplitHasAnEmptierFullestStage) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    std::vector<double> bytes(2 + random() % 9);
+    std::vector<double> room(3);
+    for (std::vector<double>* values : {&bytes, &room}) {
+      for (double& value : *values) value = static_cast<double>(1 + random() % 50);
+    }
+    const int layers = static_cast<int>(bytes.size()) - 1;
+    const auto fullest = [&](int a, int b) {
+      const auto sum = [&](int begin, int end) {
+        return std::accumulate(bytes.begin() + begin, bytes.begin() + end, 0.0);
+      };
+      return std::max({sum(0, a) / room[0], sum(a, b) / room[1], sum(b, layers + 1) / room[2]});
+    };
+    const std::vector<int> split = SplitByRoom(bytes, room);
+    ASSERT_EQ(split[0] + split[1] + split[2], layers);
+    for (int a = 0; a <= layers; ++a) {
+      for (int b = a; b <= layers; ++b) ASSERT_LE(fullest(split[0], split[0] + split[1]), fullest(a, b));
+    }
+  }
+}
+
+// Plans the 35B for K80 dies, which a test may change first.
+class PlannerTest : public testing::Test {
+ protected:
+  void UseDies(int count) {
+    devices_.resize(count);
+    std::iota(devices_.begin(), devices_.end(), 0);
+    machine_ = K80Machine(devices_);
+  }
+
+  absl::StatusOr<Plan> Try(const std::string& flags, const ModelSpec& spec = FullSize()) const {
+    RunConfig config = ConfigOf(flags);
+    config.dies.kind = DieKind::kCuda;
+    config.dies.devices = devices_;
+    return MakePlan(spec, config, machine_);
+  }
+
+  Plan PlanOf(const std::string& flags) const { return Try(flags).value(); }
+
+  static double Sum(const Plan& plan, size_t DiePlan::*field) {
+    double sum = 0;
+    for (const DiePlan& die : plan.dies) sum += static_cast<double>(die.*field);
+    return sum;
+  }
+
+  std::vector<int> devices_ = {0, 1};
+  Machine machine_ = K80Machine(devices_);
+};
+
+TEST_F(PlannerTest, CountsWeightsAndCachesOnce) {
+  double file_bytes = 0;
+  for (const Weight& weight : FullSize().weights) file_bytes += static_cast<double>(weight.tensor.bytes());
+  // 30 layers of state and convolution history; 10 of keys and values for 2 heads of 256.
+  const double state = 30.0 * (32 * 128 * 128 + 4 * 8192) * sizeof(float);
+  const double cached = 10.0 * 2 * 2 * 256 * 32768;
+  for (const char* scheme : {"tp", "stream", "layer"}) {
+    for (const auto& [kv, bytes] :
+         {std::pair{"f16", 2.0}, std::pair{"q8_0", 34 / 32.0}, std::pair{"f32", 4.0}}) {
+      const Plan plan = PlanOf(absl::StrCat("scheme=", scheme, " kv=", kv));
+      EXPECT_OK(plan.fit);
+      EXPECT_OK(Validate(plan.config));
+      EXPECT_NEAR(Sum(plan, &DiePlan::weight_bytes) / file_bytes, 1.005, 0.005) << scheme;
+      EXPECT_EQ(Sum(plan, &DiePlan::cache_bytes), state + cached * bytes) << scheme << " " << kv;
+      const DiePlan& die = plan.dies[1];
+      EXPECT_EQ(die.total_bytes,
+                die.weight_bytes + die.cache_bytes + die.work_bytes + die.link_bytes + 200 * kMiB);
+    }
+  }
+}
+
+TEST_F(PlannerTest, TheRefusalNamesTheLargestContextThatFits) {
+  for (const char* flags : {"scheme=tp", "scheme=layer kv=q8_0 die-memory=9GiB", "scheme=auto chunk=512"}) {
+    const std::string message = ErrorOf(PlanOf(absl::StrCat(flags, " ctx=2000000")).fit);
+    ASSERT_THAT(message, AllOf(HasSubstr(" bytes: "), HasSubstr("largest context that fits is --ctx ")));
+    const int largest = std::stoi(message.substr(message.rfind(' ')));
+    EXPECT_OK(PlanOf(absl::StrCat(flags, " ctx=", largest)).fit);
+    EXPECT_TRUE(absl::IsResourceExhausted(PlanOf(absl::StrCat(flags, " ctx=", largest + 1)).fit)) << flags;
+  }
+  EXPECT_THAT(ErrorOf(PlanOf("scheme=single").fit), HasSubstr("No --ctx fits. Use more dies"));
+}
+
+TEST_F(PlannerTest, TheChunkGivesWayAndThenTheContextButOnlyOnAuto) {
+  const Plan roomy = PlanOf("scheme=tp");
+  EXPECT_EQ(std::pair(roomy.config.chunk, roomy.config.context), std::pair(512, 32768));
+  const size_t needed = std::max(roomy.dies[0].total_bytes, roomy.dies[1].total_bytes);
+  const auto short_of = [&](size_t bytes) {
+    return absl::StrCat("scheme=tp die-memory=", needed - bytes, "B");
+  };
+
+  const Plan tight = PlanOf(short_of(1));
+  EXPECT_EQ(std::pair(tight.config.chunk, tight.config.context), std::pair(256, 32768));
+  const Plan tighter = PlanOf(short_of(200 * kMiB));
+  EXPECT_OK(tighter.fit);
+  EXPECT_LT(tighter.config.chunk, 512);
+  EXPECT_THAT(tighter.choices, Contains(HasSubstr("cut to what fits")));
+  EXPECT_FALSE(PlanOf(absl::StrCat(short_of(200 * kMiB), " ctx=", tighter.config.context + 256)).fit.ok());
+
+  const Plan by_hand = PlanOf(short_of(1) + " chunk=512 ctx=32768");
+  EXPECT_THAT(ErrorOf(by_hand.fit), HasSubstr("under --die-memory"));
+  EXPECT_EQ(std::pair(by_hand.config.chunk, by_hand.config.context), std::pair(512, 32768));
+}
+
+TEST_F(PlannerTest, StagesFollowFreeMemoryOrTheSplitThatWasGiven) {
+  EXPECT_THAT(PlanOf("scheme=layer").arrangement.stage_layers, ElementsAre(20, 20));
+  const Plan by_hand = PlanOf("scheme=layer layer-split=9,1");
+  EXPECT_THAT(by_hand.arrangement.stage_layers, ElementsAre(36, 4));
+  EXPECT_THAT(ErrorOf(by_hand.fit), AllOf(HasSubstr("(cuda:0)"), HasSubstr("another --layer-split")));
+
+  machine_.dies[0].free_bytes = 5500 * kMiB;
+  const Plan unequal = PlanOf("scheme=layer");
+  EXPECT_OK(unequal.fit);
+  EXPECT_THAT(unequal.arrangement.stage_layers, ElementsAre(13, 27));
+}
+
+TEST_F(PlannerTest, AGroupIsCutUnevenlyOnlyIfItMustBe) {
+  machine_.dies[1].free_bytes = 9000 * kMiB;
+  EXPECT_TRUE(PlanOf("scheme=tp").arrangement.die_weights.empty());
+  machine_.dies[1].free_bytes = 5500 * kMiB;
+  const Plan plan = PlanOf("scheme=tp ctx=32768");
+  EXPECT_OK(plan.fit);
+  EXPECT_GT(plan.dies[0].weight_bytes, 2 * plan.dies[1].weight_bytes);
+}
+
+TEST_F(PlannerTest, StreamKeepsTheWeightsOnOneDieIfItCan) {
+  EXPECT_EQ(PlanOf("scheme=stream").arrangement.stage_layers.size(), 2);
+  machine_.dies[0].free_bytes = 24000 * kMiB;
+  const Plan plan = PlanOf("stream-share=0.25");
+  EXPECT_THAT(plan.choices, Contains("--scheme stream (--stream-share was given)"));
+  ASSERT_EQ(plan.dies.size(), 2);
+  EXPECT_EQ(plan.dies[1].weight_bytes + plan.dies[1].cache_bytes, 0);
+  EXPECT_EQ(plan.arrangement.streaming->share, 0.25);
+  EXPECT_EQ(plan.arrangement.streaming->min_bytes, 0);
+  EXPECT_EQ(plan.bytes_per_token, PlanOf("scheme=single").bytes_per_token);
+  // A quarter of the bytes cross the link, at 10 GB/s.
+  EXPECT_GT(plan.predicted_ms, 0.24 * static_cast<double>(plan.bytes_per_token) / 10e6);
+}
+
+TEST_F(PlannerTest, PlansThreeAndSixteenDies) {
+  UseDies(3);
+  const Plan three = PlanOf("scheme=tp");
+  EXPECT_OK(three.fit);
+  EXPECT_EQ(std::pair(three.config.tp_size, three.barriers_per_token), std::pair(3, 80));
+  EXPECT_EQ(PlanOf("scheme=layer").barriers_per_token, 2);
+
+  UseDies(16);
+  const Plan pairs = PlanOf("scheme=tp die-memory=1800MiB");
+  EXPECT_OK(pairs.fit);
+  EXPECT_EQ(pairs.dies.size(), 16);
+  EXPECT_EQ(pairs.config.layer_split.size(), 8);
+  EXPECT_EQ(pairs.barriers_per_token, 80 + 7);
+  EXPECT_EQ(PlanOf("tp-size=8").barriers_per_token, 80 + 1);
+  ASSERT_OK_AND_ASSIGN(const Plan few_layers, Try("scheme=layer", OddModels()[1]));
+  EXPECT_EQ(few_layers.barriers_per_token, 15);
+}
+
+TEST_F(PlannerTest, ManagedMemoryPagesOnlyWhereTheCardCan) {
+  EXPECT_THAT(ErrorOf(PlanOf("scheme=single memory=managed").fit), HasSubstr("This card cannot page"));
+  EXPECT_OK(PlanOf("scheme=tp memory=managed").fit);
+
+  for (DieInfo& die : machine_.dies) die.can_page = true;
+  EXPECT_THAT(ErrorOf(PlanOf("scheme=single").fit), HasSubstr("--memory managed"));
+  EXPECT_EQ(PlanOf("scheme=tp memory=managed").dies[0].paged_bytes, 0);
+  const Plan paged = PlanOf("scheme=single memory=managed");
+  EXPECT_OK(paged.fit);
+  EXPECT_EQ(paged.dies[0].total_bytes, 11441 * kMiB);
+  EXPECT_THAT(ErrorOf(PlanOf("scheme=single memory=managed ctx=32768 die-memory=600MiB").fit),
+              AllOf(HasSubstr("largest context"), Not(HasSubstr("cannot page"))));
+
+  machine_.dies[0].free_bytes = 24000 * kMiB;
+  const Plan resident = PlanOf("scheme=single");
+  EXPECT_EQ(paged.dies[0].paged_bytes, resident.dies[0].total_bytes - 11441 * kMiB);
+  EXPECT_GT(paged.predicted_ms, resident.predicted_ms + 20);  // The head alone: 218 MB at 10 GB/s.
+}
+
+TEST_F(PlannerTest, TransportsAndSchemesFollowPeerAccess) {
+  EXPECT_THAT(PlanOf("").comms, ElementsAre(Comm::kPeer, Comm::kNccl, Comm::kCopy, Comm::kHost));
+  EXPECT_THAT(PlanOf("graphs=whole").comms, ElementsAre(Comm::kPeer, Comm::kNccl, Comm::kHost));
+  EXPECT_THAT(PlanOf("comm=copy").comms, ElementsAre(Comm::kCopy));
+  EXPECT_THAT(PlanOf("scheme=single comm=copy").comms, ElementsAre());
+
+  machine_.peer_access = absl::DataLossError("data was lost");
+  EXPECT_THAT(PlanOf("").comms, ElementsAre(Comm::kHost));
+  EXPECT_THAT(PlanOf("").choices, Not(Contains(HasSubstr("stream"))));
+  EXPECT_THAT(PlanOf("comm=nccl").comms, ElementsAre(Comm::kNccl));
+  EXPECT_THAT(ErrorOf(Try("scheme=stream")),
+              AllOf(HasSubstr("stream needs peer"), HasSubstr("data was lost")));
+  EXPECT_THAT(ErrorOf(Try("comm=peer")), AllOf(HasSubstr("data was lost"), HasSubstr("--comm host")));
+}
+
+TEST_F(PlannerTest, AQuantisedCacheNeedsWholeBlocks) {
+  EXPECT_THAT(ErrorOf(Try("kv=q8_0", OddModels()[1])), HasSubstr("multiple of 32, and this model's is 16"));
+  const Plan plan = PlanOf("kv=q8_0 ctx=1001");
+  EXPECT_EQ(std::pair(plan.config.context, plan.capacity.context), std::pair(1001, 1008));
+}
+
+TEST_F(PlannerTest, PredictsFromBytesOpsAndBarriers) {
+  machine_.dies[0].free_bytes = 24000 * kMiB;
+  const Plan single = PlanOf("scheme=single");
+  const double state_and_logits = (30.0 * 2 * 32 * 128 * 128 + 248320) * sizeof(float);
+  const int ops = 40 * 6 + 2;
+  EXPECT_NEAR(single.predicted_ms,
+              (static_cast<double>(single.bytes_per_token) + state_and_logits) / 150e6 + ops * 0.005, 1e-9);
+
+  // One message more: a launch, a barrier, and 8 KB at 10 GB/s.
+  const Plan layer = PlanOf("scheme=layer layer-split=1,1");
+  EXPECT_NEAR(layer.predicted_ms - single.predicted_ms, 0.005 + 0.010 + 8192 / 10e6, 1e-9);
+  // Four chunks pass two stages in five turns.
+  EXPECT_NEAR(layer.predicted_prefill_tokens_per_s / single.predicted_prefill_tokens_per_s, 8 / 5.0, 0.01);
+  EXPECT_NEAR(PlanOf("scheme=tp comm=copy").predicted_ms - PlanOf("scheme=tp").predicted_ms,
+              80 * (0.023 - 0.0016), 1e-9);
+}
+
+TEST_F(PlannerTest, AutoTakesTheFastestSchemeThatFits) {
+  const Plan plan = PlanOf("");
+  EXPECT_EQ(plan.config.scheme, Scheme::kTp);
+  EXPECT_THAT(
+      plan.choices[0],
+      testing::MatchesRegex(R"(--scheme tp \(predicted per token: tp .* ms, layer .* ms, stream .* ms\))"));
+
+  // Barriers cost a tiny model more than halving its reads gains.
+  ASSERT_OK_AND_ASSIGN(const Plan tiny, Try("", OddModels()[1]));
+  EXPECT_EQ(tiny.config.scheme, Scheme::kLayer);
+  EXPECT_EQ(tiny.dies.size(), 2);
+  EXPECT_THAT(tiny.choices[0],
+              AllOf(HasSubstr("stream would leave a die idle"), HasSubstr("--scheme single")));
+
+  // Three ranks hold three copies of the routers, and of some KV heads.
+  UseDies(3);
+  size_t enough = 0;
+  for (const DiePlan& die : PlanOf("scheme=layer ctx=500000").dies)
+    enough = std::max(enough, die.total_bytes);
+  const Plan tight = PlanOf(absl::StrCat("ctx=500000 die-memory=", enough, "B"));
+  EXPECT_EQ(tight.config.scheme, Scheme::kLayer);
+  EXPECT_THAT(tight.choices[0], HasSubstr("tp does not fit"));
+}
+
+TEST(CostTest, HelperAndOwnerFinishTogether) {
+  const Streaming k80 = StreamingFor(150, 10, DieKind::kCuda, Comm::kPeer);
+  EXPECT_DOUBLE_EQ(k80.share / 10, (1 - k80.share) / 150);
+  EXPECT_NEAR(static_cast<double>(k80.min_bytes), 40e-6 * 150e9 * 16, 1);
+  EXPECT_GT(StreamingFor(150, 10, DieKind::kCuda, Comm::kCopy).min_bytes, k80.min_bytes);
+  for (const double broken : {0.0, -1.0, std::nan(""), HUGE_VAL}) {
+    EXPECT_EQ(StreamingFor(150, broken, DieKind::kCuda, Comm::kPeer).share, 0) << broken;
+    EXPECT_EQ(StreamingFor(broken, 10, DieKind::kCuda, Comm::kPeer).share, 0) << broken;
+  }
+}
+
+}  // namespace
+}  // namespace tandem
