@@ -113,10 +113,11 @@ class SequenceOpTest : public OpTest {
   // The keys that the rotation turns into `keys`.
   static Floats TurnedBack(const AttentionOp& op, const Batch& batch, Floats keys) {
     for (size_t head = 0; head < batch.size() * op.kv_heads; ++head) {
+      const int position = batch.rows[head / op.kv_heads].position;
       for (int j = 0; j < op.rope_pairs; ++j) {
         float& a = keys[head * op.head_dim + (op.rope_adjacent ? 2 * j : j)];
         float& b = keys[head * op.head_dim + (op.rope_adjacent ? 2 * j + 1 : j + op.rope_pairs)];
-        const double angle = 1.0 * batch.rows[head / op.kv_heads].position * op.rope_frequencies[j];
+        const double angle = 1.0 * position * op.rope_frequencies[j];
         const std::complex<double> key =
             std::complex<double>(a, b) / std::polar<double>(op.rope_scale, angle);
         a = static_cast<float>(key.real());

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "tests/runtime/engine_variants.h"
 #include "tests/support/status_matchers.h"
 
@@ -154,23 +155,28 @@ INSTANTIATE_TEST_SUITE_P(All, ManagedMemoryTest,
 
 // The cap stands in for a full card: really filling one can hang it.
 TEST_P(ManagedMemoryTest, ChangesNoBitEvenWhenWeightsExceedTheCap) {
-  CREATE_OR_GIVE_UP(plain, EveryTypeAndOp());
-  ASSERT_OK_AND_ASSIGN(const Transcript want, Transcribe(plain, /*prefill=*/true));
-  EXPECT_FALSE(plain.info().migration_ms.has_value());
-  CREATE_OR_GIVE_UP(managed, EveryTypeAndOp(), {{"memory", "managed"}});
-  EXPECT_TRUE(managed.info().migration_ms.has_value());
-  ASSERT_EQ(Difference(managed, /*prefill=*/true, want), "");
-
-  // The same stages again, or the planner would move layers to avoid paging.
-  Flags flags = {{"memory", "managed"}};
-  for (const double layers : managed.info().config.layer_split) {
-    flags["layer-split"] += (flags["layer-split"].empty() ? "" : ",") + std::to_string(layers);
+  Transcript want;
+  {
+    CREATE_OR_GIVE_UP(plain, EveryTypeAndOp());
+    ASSERT_OK_AND_ASSIGN(want, Transcribe(plain, /*prefill=*/true));
+    EXPECT_FALSE(plain.info().migration_ms.has_value());
   }
+  Flags flags = {{"memory", "managed"}};
+  EngineInfo managed;
+  {
+    CREATE_OR_GIVE_UP(engine, EveryTypeAndOp(), flags);
+    managed = engine.info();
+    EXPECT_TRUE(managed.migration_ms.has_value());
+    ASSERT_EQ(Difference(engine, /*prefill=*/true, want), "");
+  }
+
   size_t cap = 0;
-  for (const DieUsage& die : managed.info().dies) cap = std::max(cap, die.total_bytes - die.weight_bytes / 2);
+  for (const DieUsage& die : managed.dies) cap = std::max(cap, die.total_bytes - die.weight_bytes / 2);
   flags["die-memory"] = std::to_string(cap) + "B";
+  // The same stages again, or the planner would move layers to avoid paging.
+  flags["layer-split"] = absl::StrJoin(managed.config.layer_split, ",");
   const auto capped = Create(EveryTypeAndOp(), flags);
-  if (!managed.info().dies[0].die.can_page) {
+  if (!managed.dies[0].die.can_page) {
     EXPECT_THAT(ErrorOf(capped), testing::HasSubstr("cannot page"));
     return;
   }

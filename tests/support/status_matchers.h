@@ -18,7 +18,9 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
 }
 
 // The error's text, or nothing on success: EXPECT_THAT(ErrorOf(Open("x")), HasSubstr("...")).
-inline std::string ErrorOf(const absl::Status& status) { return std::string(status.message()); }
+inline std::string ErrorOf(const absl::Status& status) {
+  return {status.message().data(), status.message().size()};
+}
 
 template <typename T>
 std::string ErrorOf(const absl::StatusOr<T>& result) {
