@@ -16,7 +16,8 @@ namespace tandem {
 namespace {
 
 constexpr int kDefaultContextLimit = 32768;
-constexpr int kContextStep = 256;  // A context on auto is cut to a multiple of this.
+constexpr int kContextStep = 256;    // A context on auto is cut to a multiple of this.
+constexpr double kAboutEqual = 1.1;  // Predictions are too rough to tell a smaller ratio from 1.
 constexpr size_t kMiB = size_t{1} << 20;
 
 // A scheme's plan, and what choosing among schemes needs to know of it.
@@ -180,12 +181,29 @@ absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config
 // Under stream, if no matrix repays the hand-off and the first die holds them all.
 bool LeavesADieIdle(const Plan& plan) { return plan.dies.size() > 1 && plan.barriers_per_token == 0; }
 
-// Less is better. Speed decides among the schemes that hold the whole context.
+// Less is better. Speed decides only among the schemes that rank first here.
 auto Rank(const Option& option) {
   const Plan& plan = option.plan;
   return std::tuple(!plan.fit.ok(), LeavesADieIdle(plan),
                     plan.fit.ok() ? -plan.config.context : -option.context_that_fits,
-                    plan.fit.ok() ? 0 : option.excess_bytes, plan.predicted_ms);
+                    plan.fit.ok() ? 0 : option.excess_bytes);
+}
+
+// The first that is fastest in decode, unless one that is about as fast has the better prefill.
+const Option& Best(const std::vector<Option>& options, std::string& note) {
+  const Option& fastest =
+      *std::min_element(options.begin(), options.end(), [](const Option& a, const Option& b) {
+        return std::pair(Rank(a), a.plan.predicted_ms) < std::pair(Rank(b), b.plan.predicted_ms);
+      });
+  const Option* best = &fastest;
+  for (const Option& option : options) {
+    if (Rank(option) != Rank(fastest) || option.plan.predicted_ms > kAboutEqual * fastest.plan.predicted_ms)
+      continue;
+    if (option.plan.predicted_prefill_tokens_per_s > kAboutEqual * best->plan.predicted_prefill_tokens_per_s)
+      best = &option;
+  }
+  if (best != &fastest) note = "; about as fast, and faster on prompts";
+  return *best;
 }
 
 std::string Describe(const Plan& plan, int context) {
@@ -193,7 +211,7 @@ std::string Describe(const Plan& plan, int context) {
   if (!plan.fit.ok()) return name + " does not fit";
   if (LeavesADieIdle(plan)) return name + " would leave a die idle";
   return absl::StrFormat(
-      "%s %.3g ms%s", name, plan.predicted_ms,
+      "%s %.2f ms%s", name, plan.predicted_ms,
       plan.config.context < context ? absl::StrCat(" but only --ctx ", plan.config.context) : "");
 }
 
@@ -209,19 +227,19 @@ absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, con
     if (option.ok()) options.push_back(*std::move(option));
   }
   if (options.empty()) return refusal;
-  Plan best = std::min_element(options.begin(), options.end(), [](const Option& a, const Option& b) {
-                return Rank(a) < Rank(b);
-              })->plan;
+  std::string note;
+  Plan best = Best(options, note).plan;
 
   std::vector<std::string> figures;
   figures.reserve(options.size());
   for (const Option& option : options) figures.push_back(Describe(option.plan, best.config.context));
   std::string reason = absl::StrCat(best.fit.ok() ? "predicted per token: " : "the nearest to fitting: ",
-                                    absl::StrJoin(figures, ", "));
+                                    absl::StrJoin(figures, ", "), note);
   config.scheme = Scheme::kSingle;
   if (const absl::StatusOr<Option> single = PlanScheme(spec, config, machine);
-      single.ok() && single->plan.fit.ok() && Rank(*single) < Rank({best})) {
-    absl::StrAppendFormat(&reason, "; one die alone, with --scheme single, %.3g ms",
+      single.ok() && single->plan.fit.ok() && single->plan.config.context >= best.config.context &&
+      single->plan.predicted_ms < best.predicted_ms) {
+    absl::StrAppendFormat(&reason, "; one die alone, with --scheme single, %.2f ms",
                           single->plan.predicted_ms);
   }
   best.choices.insert(best.choices.begin(),

@@ -138,7 +138,7 @@ def test_the_table_shows_the_plan_and_calls_a_prediction_one(tandem, full_size):
     for die in report["dies"]:
         (row,) = [line for line in result.stdout.splitlines() if line.startswith(die["name"])]
         assert row.split()[-2:] == [f"{die['total_bytes'] / 2**20:.1f}", "11441.0"]
-    assert re.search(rf"Prediction.*\n.* {report['predicted_ms']:.3g} ms per token", result.stdout)
+    assert re.search(rf"Prediction.*\n.* {report['predicted_ms']:.2f} ms per token", result.stdout)
     assert "150 GB/s" in result.stdout
 
 

@@ -366,6 +366,18 @@ TEST_F(PlannerTest, AutoTakesTheFastestSchemeThatFits) {
   EXPECT_THAT(tight.choices[0], HasSubstr("tp does not fit"));
 }
 
+TEST_F(PlannerTest, PrefillDecidesWhereDecodeIsAboutEqual) {
+  // Over a link as fast as memory, stream shares out even the routers; but its prefill runs on one die.
+  for (DieInfo& die : machine_.dies) die.read_gb_per_s = 1e-3;
+  TinyModel model("qwen3moe");
+  model.experts = model.expert_ffn = 64;
+  const ModelSpec spec = DescribeModel(model.Build()).value();
+  ASSERT_LT(Try("scheme=stream", spec)->predicted_ms, Try("scheme=tp", spec)->predicted_ms);
+  ASSERT_OK_AND_ASSIGN(const Plan plan, Try("", spec));
+  EXPECT_EQ(plan.config.scheme, Scheme::kTp);
+  EXPECT_THAT(plan.choices[0], HasSubstr("faster on prompts"));
+}
+
 TEST(CostTest, HelperAndOwnerFinishTogether) {
   const Streaming k80 = StreamingFor(150, 10, DieKind::kCuda, Comm::kPeer);
   EXPECT_DOUBLE_EQ(k80.share / 10, (1 - k80.share) / 150);

@@ -75,7 +75,7 @@ std::string DescribeSplit(const Plan& plan) {
   std::string text = absl::StrFormat("In decode, the helping die computes %.3g%% of the rows",
                                      100 * arrangement.streaming->share);
   if (plan.config.stream_share) return text + ".\n";
-  return text + absl::StrFormat(" of ops that read %.3g MiB or more. A run measures both.\n",
+  return text + absl::StrFormat(" of ops that read %.2f MiB or more. A run measures both.\n",
                                 MiB(arrangement.streaming->min_bytes));
 }
 
@@ -90,7 +90,7 @@ std::string Describe(const Plan& plan, const Machine& machine, const Placement& 
                         plan.barriers_per_token == 1 ? "" : "s");
   absl::StrAppendFormat(&text,
                         "Prediction%s, not a measurement:\n"
-                        "  decode   %.3g ms per token (%.1f tok/s) at depth 0\n"
+                        "  decode   %.2f ms per token (%.1f tok/s) at depth 0\n"
                         "  prefill  %.0f tok/s for a prompt of %d tokens\n"
                         "It assumes that\n",
                         plan.fit.ok() ? "" : " if it did", plan.predicted_ms, 1000 / plan.predicted_ms,
