@@ -1,0 +1,16 @@
+# The fake defines every symbol of the CUDA runtime that the program uses, so the linker takes nothing from
+# the real one. "Multiple definition" errors from libcudart_static mean that a new call needs adding to fake/.
+file(GLOB sources CONFIGURE_DEPENDS fake/*.cc)
+add_library(fake_cuda OBJECT ${sources})
+target_include_directories(fake_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${TANDEM_CUBLAS_INCLUDE_DIR})
+target_compile_options(fake_cuda PRIVATE -O0)
+target_link_libraries(fake_cuda PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(fake_cuda INTERFACE LINKER:--wrap=dlopen LINKER:--export-dynamic)
+
+add_library(specimens OBJECT specimens.cu)
+tandem_test(fake_cuda SOURCES fake_test.cc LINKS fake_cuda specimens)
+
+# Whatever the kernels were compiled for, the backend is told that they suit the fake's Kepler and Pascal cards.
+tandem_test(two_devices SOURCES two_devices_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
+  LINKS fake_cuda tandem_runtime tandem_convert tandem_test_support)
+target_compile_definitions(two_devices_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")

@@ -1,0 +1,96 @@
+// A pretended computer behind the CUDA, cuBLAS and NCCL calls of a test program. Copies and memsets
+// happen; kernels are only checked. docs/building.md lists the checks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <ostream>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace tandem::fake {
+
+enum class Fault : uint8_t {
+  kWrongDevice,     // Another device is current, or the display card is used.
+  kForeignHandle,   // Handles of two dies in one call.
+  kNotSetHere,      // A function attribute or constant that only another die was given.
+  kNoPeerAccess,    // Another die's memory, without access in that direction.
+  kFreed,           // Memory or a handle that no longer exists.
+  kOutOfBounds,     // A copy, memset or library call that runs past its allocation.
+  kStillInUse,      // Released while unfinished work or a graph refers to it.
+  kLeak,            // Memory, a handle or peer access at shutdown.
+  kCapture,         // Not allowed while a graph is being recorded.
+  kBeyondKepler,    // A launch or call that the die cannot do.
+  kUnmatched,       // NCCL ranks that disagree about their exchanges.
+  kBrokenLinkUsed,  // NCCL was left to use a link that loses data.
+};
+
+struct Violation {
+  Fault fault;
+  std::string message;
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Violation& violation) {
+  return out << violation.message;
+}
+
+enum class Link : uint8_t {
+  kBothWays,
+  kOneWay,  // A die can reach those with higher ordinals.
+  kNone,
+  kLying,  // Offered both ways, but what is copied over it is lost.
+};
+
+// Ordinal 0 is a display card. The dies follow, two to a board.
+struct Hardware {
+  Link link = Link::kBothWays;
+  int boards = 1;
+  bool paging = false;            // The dies are Tesla P100s, and not K80s.
+  bool display_has_code = false;  // Whether the build's kernels would run on the display card.
+};
+
+// Faults that a test plants. Counts start at 1, and 0 means never.
+struct Sabotage {
+  const void* ignored_switch = nullptr;  // One of Machine::DeviceSwitches, as if deleted from the source.
+  int failed_allocation = 0;
+  int failed_launch = 0;
+};
+
+// One exists at a time. Each starts with device 0 current on every thread, and NCCL's defaults.
+// A call that commits a violation is recorded and reports success, so that the program runs on.
+class Machine {
+ public:
+  explicit Machine(const Hardware& hardware = {}, const Sabotage& sabotage = {});
+  Machine(const Machine&) = delete;
+  Machine& operator=(const Machine&) = delete;
+  ~Machine();
+
+  // Returns and forgets the violations so far.
+  std::vector<Violation> TakeViolations();
+
+  // The same, after adding whatever is still allocated, enabled or unmatched.
+  std::vector<Violation> Shutdown();
+
+  int Calls(const std::string& function) const;
+  int Launches(int device) const;  // Of kernels, in graphs too.
+  // Kernels whose name contains `name` that `device` ran with a pointer into another die's memory.
+  int PeerLaunches(int device, const std::string& name) const;
+  int LostCopies() const;
+  int Allocations() const;  // Attempts, of any kind of memory.
+  bool HasContext(int device) const;
+  size_t AllocatedBytes(int device) const;  // Managed memory included.
+  size_t PeakBytes(int device) const;
+
+  // For each managed allocation, the calls and (mangled) kernels that have touched it, by first touch.
+  std::vector<std::vector<std::string>> ManagedHistories() const;
+
+  // The return addresses of the calls to cudaSetDevice, and to the backend's Bind that wraps it, that have
+  // changed a thread's device.
+  std::set<const void*> DeviceSwitches() const;
+};
+
+// False if the build holds only PTX, which does not tell a kernel's registers or shared memory.
+bool HasMachineCode();
+
+}  // namespace tandem::fake

@@ -1,0 +1,377 @@
+// The engine and the CUDA backend's host code, on the fake's K80 dies.
+#include <dlfcn.h>
+#include <spdlog/sinks/ostream_sink.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "runtime/engine.h"
+#include "tests/cuda/fake/machine.h"
+#include "tests/runtime/flags.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/tiny_model.h"
+#include "tools/convert/synth.h"
+
+namespace tandem {
+namespace {
+
+using fake::Hardware;
+using fake::Link;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Not;
+
+constexpr int kPromptTokens = 600;  // More than a chunk, and more than a piece of --comm host.
+constexpr const char* kComms[] = {"peer", "nccl", "nccl-sendrecv", "copy", "host"};
+
+const Checkpoint& Tiny() {
+  static const Checkpoint model = [] {
+    TinyModel recipe("qwen35moe");
+    recipe.types = {DType::kQ8_0, DType::kF32, DType::kQ4_0};
+    return recipe.Build();
+  }();
+  return model;
+}
+
+// The 35B's shapes. No kernel reads the weights, so every row is the same zeros.
+Checkpoint RealShapes(int layers, DType type) {
+  static const std::vector<uint8_t> zeros(64 << 10);
+  Checkpoint model = SynthesizeModel(layers, type);
+  for (Tensor& tensor : model.tensors) {
+    if (tensor.rows > 1) tensor.row = [](int64_t /*index*/, uint8_t* /*scratch*/) { return zeros.data(); };
+  }
+  return model;
+}
+
+// A new thread has the display card current, so no call can profit from the one before it.
+absl::Status OnNewThread(absl::FunctionRef<absl::Status()> job) {
+  absl::Status status;
+  std::thread([&] { status = job(); }).join();
+  return status;
+}
+
+class TwoDevicesTest : public testing::Test {
+ protected:
+  TwoDevicesTest() {
+    const auto sink = std::make_shared<spdlog::sinks::ostream_sink_mt>(log_);
+    spdlog::set_default_logger(std::make_shared<spdlog::logger>("test", sink));
+  }
+  ~TwoDevicesTest() override { spdlog::set_default_logger(previous_logger_); }
+
+  void SetUp() override {
+    if (!fake::HasMachineCode()) GTEST_SKIP() << "this build holds only PTX";
+  }
+
+  // An engine's whole life on a new machine. Its error is returned, and the fake's findings are kept.
+  absl::Status Live(const std::string& flags, const Hardware& hardware = {},
+                    const Checkpoint& model = Tiny()) {
+    RunConfig config = ConfigOf("dies=cuda:1,2 ctx=1024 " + flags);
+    config.sequences = 2;
+    log_.str("");
+    machine_.emplace(hardware, sabotage_);
+    Hooks hooks;
+    hooks.kernels_run = false;
+    std::unique_ptr<Engine> engine;
+    absl::Status status = OnNewThread([&]() -> absl::Status {
+      ASSIGN_OR_RETURN(engine, Engine::Create(model, config, {}, hooks));
+      return absl::OkStatus();
+    });
+    if (status.ok()) status = Use(*engine);
+    std::thread([&] { engine.reset(); }).join();
+    violations_ = machine_->Shutdown();
+    return status;
+  }
+
+  // Live, for a life in which the fake must find nothing, whether the engine starts or not.
+  absl::Status Run(const std::string& flags, const Hardware& hardware = {},
+                   const Checkpoint& model = Tiny()) {
+    absl::Status status = Live(flags, hardware, model);
+    EXPECT_THAT(violations_, IsEmpty()) << flags;
+    EXPECT_FALSE(machine_->HasContext(0)) << flags;
+    return status;
+  }
+
+  std::optional<fake::Machine> machine_;
+  fake::Sabotage sabotage_;
+  std::ostringstream log_;
+
+  // Of the last life.
+  std::vector<fake::Violation> violations_;
+  EngineInfo info_;
+  std::map<int, size_t> allocated_;  // By ordinal, after start-up.
+  int late_allocations_ = 0;
+  int late_lost_copies_ = 0;
+
+ private:
+  absl::Status Use(Engine& engine) {
+    info_ = engine.info();
+    for (const int device : info_.config.dies.devices) allocated_[device] = machine_->AllocatedBytes(device);
+    const int early_allocations = machine_->Allocations();
+    const int early_lost_copies = machine_->LostCopies();
+
+    const std::vector<Token> prompt = RandomTokens(kPromptTokens, info_.vocabulary, 1);
+    const auto ignore = [](absl::Span<const float> /*logits*/) { return absl::OkStatus(); };
+    RETURN_IF_ERROR(OnNewThread([&] { return engine.Prefill(0, prompt, 1).status(); }));
+    RETURN_IF_ERROR(OnNewThread([&] { return engine.PrefillAll(1, {1, 2, 3}, ignore); }));
+    RETURN_IF_ERROR(OnNewThread([&] { return engine.Prefill(1, {4}, Engine::kAllLogits).status(); }));
+    for (const int candidates : {1, Engine::kAllLogits, Engine::kMaxCandidates}) {
+      RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{0, 5}}, candidates).status(); }));
+      RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{1, 6}, {0, 7}}, candidates).status(); }));
+    }
+    late_allocations_ = machine_->Allocations() - early_allocations;
+    late_lost_copies_ = machine_->LostCopies() - early_lost_copies;
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<spdlog::logger> previous_logger_ = spdlog::default_logger();
+};
+
+struct Combination {
+  std::string scheme, comm, graphs;
+};
+
+std::ostream& operator<<(std::ostream& out, const Combination& one) {
+  return out << absl::StrReplaceAll(absl::StrCat(one.scheme, "_", one.comm, "_", one.graphs), {{"-", "_"}});
+}
+
+std::vector<Combination> Combinations() {
+  std::vector<Combination> all;
+  for (const char* graphs : {"whole", "fragments", "off"}) {
+    all.push_back({"single", "auto", graphs});
+    for (const char* scheme : {"tp", "stream", "layer"}) {
+      for (const char* comm : kComms) all.push_back({scheme, comm, graphs});
+    }
+  }
+  return all;
+}
+
+class CombinationTest : public TwoDevicesTest, public testing::WithParamInterface<Combination> {};
+
+TEST_P(CombinationTest, KeepsEveryRuleFromStartToShutdown) {
+  const auto& [scheme, comm, graphs] = GetParam();
+  const absl::Status status = Run(absl::StrCat("scheme=", scheme, " comm=", comm, " graphs=", graphs));
+  if (comm == "copy" && graphs == "whole") {
+    EXPECT_THAT(ErrorOf(status), HasSubstr("--comm copy cannot go with --graphs whole"));
+    return;
+  }
+  ASSERT_OK(status);
+  EXPECT_EQ(late_allocations_, 0);
+  EXPECT_GT(machine_->Launches(1), 0);
+  EXPECT_EQ(machine_->Launches(2) > 0, scheme != "single");
+  EXPECT_GT(machine_->Calls("cublasSgemm_v2"), 0);
+  EXPECT_EQ(machine_->Calls("cudaGraphLaunch") > 0, graphs != "off");
+  EXPECT_EQ(machine_->Calls("ncclAllReduce") > 0, comm == "nccl" && scheme == "tp");
+  EXPECT_EQ(machine_->Calls("ncclSend") > 0, comm == "nccl-sendrecv" || (comm == "nccl" && scheme != "tp"));
+  if (comm != "peer") {  // Its mailboxes are peer pointers under any scheme.
+    EXPECT_EQ(machine_->PeerLaunches(2, "matvec") > 0, scheme == "stream");
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CombinationTest, testing::ValuesIn(Combinations()),
+                         testing::PrintToStringParamName());
+
+TEST_F(TwoDevicesTest, TwoBoardsKeepEveryRule) {
+  for (const char* layout : {"dies=cuda:1,2,3,4 tp-size=2", "dies=cuda:1,2,3,4 tp-size=4",
+                             "dies=cuda:1,2,3 scheme=tp", "dies=cuda:4,1,3 scheme=layer"}) {
+    for (const char* comm : kComms) {
+      EXPECT_OK(Run(absl::StrCat(layout, " comm=", comm), {Link::kBothWays, /*boards=*/2})) << layout << comm;
+      EXPECT_GT(machine_->Launches(3), 0);
+    }
+  }
+}
+
+TEST_F(TwoDevicesTest, StreamingFromBothDiesKeepsEveryRule) {
+  ASSERT_OK(Run("scheme=stream layer-split=1,1 stream-share=0.25 comm=host kv=q8_0"));
+  EXPECT_GT(machine_->PeerLaunches(1, "matvec"), 0);
+  EXPECT_GT(machine_->PeerLaunches(2, "matvec"), 0);
+}
+
+TEST_F(TwoDevicesTest, LaunchesAtThe35BsShapesFitKepler) {
+  const Checkpoint model = RealShapes(/*layers=*/4, DType::kQ3_K);  // One of each kind of layer.
+  for (const char* flags : {"scheme=tp kv=q8_0", "scheme=stream stream-share=0.1"}) {
+    EXPECT_OK(Run(absl::StrCat("ctx=32768 ", flags), {}, model)) << flags;
+  }
+}
+
+TEST_F(TwoDevicesTest, AutoTakesTheK80AndLeavesTheDisplayCardAlone) {
+  for (const bool has_code : {false, true}) {
+    Hardware hardware;
+    hardware.display_has_code = has_code;
+    ASSERT_OK(Run("dies=auto", hardware));
+    EXPECT_EQ(ToString(info_.config.dies), "cuda:1,2");
+    EXPECT_EQ(info_.config.comm, Comm::kPeer);
+    EXPECT_THAT(log_.str(), HasSubstr(has_code ? "cuda:0, GeForce GT 710" : "cuda:0, NVIDIA T400"));
+  }
+}
+
+TEST_F(TwoDevicesTest, AutoLeavesNoContextOnABoardThatIsNotNeeded) {
+  ASSERT_OK(Run("dies=auto", {Link::kBothWays, /*boards=*/2}));
+  EXPECT_EQ(ToString(info_.config.dies), "cuda:1,2");
+  EXPECT_FALSE(machine_->HasContext(3) || machine_->HasContext(4));
+}
+
+TEST_F(TwoDevicesTest, WithoutPeerAccessBothWaysAutoTakesTheHostPath) {
+  for (const Link link : {Link::kOneWay, Link::kNone}) {
+    const auto reason =
+        HasSubstr(link == Link::kOneWay ? "(cuda:2) has no peer access to Tesla K80 (cuda:1)"
+                                        : "(cuda:1) has no peer access to Tesla K80 (cuda:2)");
+    ASSERT_OK(Run("", {link}));
+    EXPECT_EQ(info_.config.comm, Comm::kHost);
+    EXPECT_THAT(log_.str(), AllOf(HasSubstr("auto: --comm host"), reason));
+    EXPECT_THAT(ErrorOf(Run("scheme=stream", {link})), AllOf(HasSubstr("--scheme stream"), reason));
+    EXPECT_THAT(ErrorOf(Run("comm=peer", {link})), AllOf(HasSubstr("--comm peer"), reason));
+    EXPECT_OK(Run("comm=copy", {link}));
+    ASSERT_OK(Run("comm=nccl", {link}));
+    EXPECT_THAT(info_.route, HasSubstr("SHM"));
+  }
+}
+
+TEST_F(TwoDevicesTest, ALyingLinkIsFoundAndAvoided) {
+  const auto reason = AllOf(HasSubstr("IOMMU"), HasSubstr("ACS"));
+  ASSERT_OK(Run("", {Link::kLying}));
+  EXPECT_EQ(info_.config.comm, Comm::kHost);
+  EXPECT_THAT(log_.str(), AllOf(HasSubstr("auto: --comm host"), reason));
+  EXPECT_GT(machine_->LostCopies(), 0);
+  EXPECT_EQ(late_lost_copies_, 0);
+  EXPECT_THAT(ErrorOf(Run("scheme=stream", {Link::kLying})), reason);
+  EXPECT_THAT(ErrorOf(Run("comm=peer", {Link::kLying})), reason);
+  EXPECT_OK(Run("comm=copy", {Link::kLying}));
+  EXPECT_EQ(late_lost_copies_, 0);
+}
+
+TEST_F(TwoDevicesTest, NcclIsKeptOffALyingLinkAndItsRouteIsReported) {
+  ASSERT_OK(Run("comm=nccl"));
+  EXPECT_THAT(info_.route, AllOf(HasSubstr("P2P"), Not(HasSubstr("SHM"))));
+  EXPECT_EQ(std::getenv("NCCL_P2P_DISABLE"), nullptr);
+
+  ASSERT_OK(Run("comm=nccl", {Link::kLying}));
+  EXPECT_THAT(info_.route, AllOf(HasSubstr("SHM"), Not(HasSubstr("P2P"))));
+  EXPECT_STREQ(std::getenv("NCCL_P2P_DISABLE"), "1");
+  EXPECT_THAT(log_.str(), HasSubstr(info_.route));
+}
+
+TEST_F(TwoDevicesTest, ManagedMemoryOnAK80GetsNoAdvice) {
+  for (const char* scheme : {"tp", "stream"}) {
+    ASSERT_OK(Run(absl::StrCat("memory=managed scheme=", scheme)));
+    EXPECT_GT(machine_->Calls("cudaMallocManaged"), 0);
+    EXPECT_EQ(machine_->Calls("cudaMemAdvise") + machine_->Calls("cudaMemPrefetchAsync"), 0);
+  }
+}
+
+TEST_F(TwoDevicesTest, ManagedMemoryOnAK80CannotExceedTheDie) {
+  const absl::Status status = Run("memory=managed scheme=single", {}, RealShapes(kSynthLayers, DType::kQ3_K));
+  EXPECT_EQ(status.code(), absl::StatusCode::kResourceExhausted);
+  EXPECT_THAT(ErrorOf(status), HasSubstr("cannot page"));
+  EXPECT_EQ(machine_->Calls("cudaMallocManaged"), 0);
+}
+
+TEST_F(TwoDevicesTest, APagingCardAdvisesAndPrefetchesBeforeWeightsAreRead) {
+  ASSERT_OK(Run("memory=managed scheme=tp", {Link::kBothWays, /*boards=*/1, /*paging=*/true}));
+  EXPECT_TRUE(info_.migration_ms.has_value());
+  const std::vector<std::vector<std::string>> histories = machine_->ManagedHistories();
+  ASSERT_EQ(histories.size(), 2);
+  for (const std::vector<std::string>& history : histories) {
+    std::vector<std::string> steps;
+    for (const std::string& step : history) {
+      const bool loads = step.find("Repack") != std::string::npos || step.rfind("cudaMemcpy", 0) == 0 ||
+                         step.rfind("cudaMemset", 0) == 0;
+      if (!loads && (steps.empty() || steps.back() != step)) steps.push_back(step);
+    }
+    ASSERT_GT(steps.size(), 2);
+    EXPECT_EQ(steps[0], "cudaMemAdvise");
+    EXPECT_EQ(steps[1], "cudaMemPrefetchAsync");
+  }
+}
+
+// What the backend takes whatever the model is found from a bare die, and is part of the plan's overhead.
+TEST_F(TwoDevicesTest, AllocatedBytesAgreeWithThePlan) {
+  ASSERT_OK(Run("scheme=single"));
+  const auto planned = [](const DieUsage& die) {
+    return die.weight_bytes + die.cache_bytes + die.work_bytes;
+  };
+  const size_t fixed_bytes = allocated_[1] - planned(info_.dies[0]);
+  EXPECT_LE(fixed_bytes, info_.dies[0].die.overhead_bytes);
+  for (const char* scheme : {"tp", "stream", "layer"}) {
+    for (const std::string comm : kComms) {
+      SCOPED_TRACE(absl::StrCat(scheme, " ", comm));
+      ASSERT_OK(Run(absl::StrCat("scheme=", scheme, " comm=", comm)));
+      for (const int device : {1, 2}) {
+        const DieUsage& die = info_.dies[device - 1];
+        EXPECT_LE(machine_->PeakBytes(device), die.total_bytes);
+        // The fake NCCL takes none of the memory that the plan allows it.
+        const size_t allowance = comm.rfind("nccl", 0) == 0 ? size_t{256} << 20 : 0;
+        constexpr double kFlagsAndPaddingBytes = 16 << 10;
+        EXPECT_NEAR(allocated_[device] - fixed_bytes + allowance, planned(die), kFlagsAndPaddingBytes);
+      }
+    }
+  }
+}
+
+constexpr const char* kFragileLives[] = {"scheme=tp comm=peer", "scheme=tp comm=host",
+                                         "scheme=stream comm=copy", "scheme=stream comm=nccl",
+                                         "scheme=tp comm=nccl-sendrecv"};
+
+TEST_F(TwoDevicesTest, AnyAllocationMayFailWithoutBreakingARule) {
+  for (const char* flags : kFragileLives) {
+    sabotage_ = {};
+    ASSERT_OK(Run(flags));
+    for (int nth = machine_->Allocations(); nth > 0; --nth) {
+      SCOPED_TRACE(absl::StrCat("allocation ", nth));
+      sabotage_.failed_allocation = nth;
+      EXPECT_THAT(ErrorOf(Run(flags)), HasSubstr("out of memory")) << flags;
+    }
+  }
+}
+
+// The other die is left with unfinished work that refers to the failed one's memory.
+TEST_F(TwoDevicesTest, ADieMayFailWithoutBreakingARule) {
+  for (std::string flags : kFragileLives) {
+    flags += " graphs=off";
+    if (flags.find("stream") != std::string::npos) flags += " stream-share=0.25";  // Nothing is timed.
+    sabotage_ = {};
+    ASSERT_OK(Run(flags));
+    const int launches = machine_->Calls("cudaLaunchKernel") + machine_->Calls("cudaLaunchKernelExC");
+    for (int nth = launches; nth > 0; nth -= launches / 8) {
+      SCOPED_TRACE(absl::StrCat("launch ", nth));
+      sabotage_.failed_launch = nth;
+      EXPECT_THAT(ErrorOf(Run(flags)), HasSubstr("a kernel's launch")) << flags;
+    }
+  }
+}
+
+std::string Describe(const void* site) {
+  Dl_info where = {};
+  dladdr(site, &where);
+  const ptrdiff_t offset = static_cast<const char*>(site) - 1 - static_cast<const char*>(where.dli_fbase);
+  return absl::StrCat("addr2line -Cfe ", where.dli_fname, " 0x", absl::Hex(offset));
+}
+
+TEST_F(TwoDevicesTest, RemovingAnyOneCudaSetDeviceIsCaught) {
+  std::vector<std::string> lives = {"dies=auto", "scheme=stream memory=managed"};
+  for (const char* comm : kComms) lives.push_back(absl::StrCat("scheme=tp comm=", comm));
+  std::map<const void*, std::vector<std::string>> lives_by_site;
+  for (const std::string& flags : lives) {
+    ASSERT_OK(Run(flags));
+    for (const void* site : machine_->DeviceSwitches()) lives_by_site[site].push_back(flags);
+  }
+  ASSERT_THAT(lives_by_site, Not(IsEmpty()));
+  for (const auto& [site, its_lives] : lives_by_site) {
+    sabotage_.ignored_switch = site;
+    const bool caught = std::any_of(its_lives.begin(), its_lives.end(), [&](const std::string& flags) {
+      return !Live(flags + " timeout=2").ok() || !violations_.empty() || machine_->HasContext(0);
+    });
+    EXPECT_TRUE(caught) << "nothing needs the cudaSetDevice at: " << Describe(site);
+  }
+  RecordProperty("sites", static_cast<int>(lives_by_site.size()));
+}
+
+}  // namespace
+}  // namespace tandem
