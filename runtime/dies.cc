@@ -95,7 +95,7 @@ absl::Status TryFirstLink(Dies& dies, const Hooks& hooks) {
                                                    {{0, 1}, {1, 0}}, hooks.kernels_run));
   dies.machine.peer_access = dies.peer_access->status();
   if (!dies.machine.peer_access.ok()) {
-    spdlog::warn("no peer access: {}", std::string(dies.machine.peer_access.message()));
+    spdlog::warn("no peer access: {}", std::string{dies.machine.peer_access.message()});
   }
   return absl::OkStatus();
 }

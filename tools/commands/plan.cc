@@ -113,7 +113,7 @@ void AddPlan(const Plan& plan, const Machine& machine, const Placement& placemen
     die["layers"] = layers.size();
   }
   report["fits"] = plan.fit.ok();
-  if (!plan.fit.ok()) report["reason"] = std::string(plan.fit.message());
+  if (!plan.fit.ok()) report["reason"] = std::string{plan.fit.message()};
   report["choices"] = plan.choices;
   report["comms"] = Json::array();
   for (const Comm comm : plan.comms) report["comms"].push_back(ToString(comm));
