@@ -40,13 +40,13 @@ class Linker {
         const absl::Status& access = dies_.machine.peer_access;
         spdlog::info(
             "auto: --comm {} ({})", ToString(comm),
-            access.ok() ? "the fastest predicted that passed its trial" : std::string(access.message()));
+            access.ok() ? "the fastest predicted that passed its trial" : std::string{access.message()});
         return ends;
       }
       ends =
           absl::Status(ends.status().code(), absl::StrCat("--comm ", std::string(ToString(comm)),
                                                           " does not work here: ", ends.status().message()));
-      if (!by_hand) spdlog::warn("{}", std::string(ends.status().message()));
+      if (!by_hand) spdlog::warn("{}", std::string{ends.status().message()});
     }
     return ends;
   }
