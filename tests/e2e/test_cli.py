@@ -126,6 +126,25 @@ def test_a_failed_write_keeps_the_old_file(tandem, model, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+def test_a_result_replaces_no_input_and_no_model(tandem, model, tmp_path):
+    files = {"model": model.read_bytes(), "b.GGUF": b"b", "c.safetensors": b"c", "text": TEXT.encode()}
+    files["saved"] = tandem.logits(model, [1], *CPU).tobytes()
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "link").symlink_to("model")
+    for line in [
+        "score model --ids 1 --logits ./model",
+        "score model --ids 1 --logits c.safetensors",
+        "score model --ids 1 --against saved --logits saved",
+        "score model -f text --logits text",
+        "bench model --pp 1 --tg 0 --json link",
+        "plan model --json model",
+        "plan model --json b.GGUF",
+    ]:
+        assert "would replace it" in tandem(*line.split(), *CPU, cwd=tmp_path, status=2).stderr
+    assert {name: (tmp_path / name).read_bytes() for name in files} == files
+
+
 def test_greedy_run_follows_the_logits_of_score(tandem, model):
     # Digits are tokens of their own, so the reply's text gives its tokens back.
     digits = tandem.tokenize(model, "0123456789")

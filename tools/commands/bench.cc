@@ -61,7 +61,7 @@ class BenchCommand final : public Command {
     RETURN_IF_ERROR(SizeEngine(tests));
     if (!model_.chat_template.empty()) spdlog::warn("--chat-template has no effect on bench");
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
-    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_));
+    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {model_.model}));
     ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, model_.Load(checkpoint));
 
     Json report = StartReport("tandem.bench", model_.model, checkpoint, engine->info());

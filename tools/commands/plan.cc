@@ -154,7 +154,7 @@ class PlanCommand final : public Command {
     if (k80_) RETURN_IF_ERROR(NameProfileDies());
     if (!model_.chat_template.empty()) spdlog::warn("--chat-template has no effect on plan");
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
-    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_));
+    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {model_.model}));
     ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
     Dies dies;
     if (k80_) {

@@ -51,7 +51,8 @@ class ScoreCommand final : public Command {
     if (!file_.empty()) RETURN_IF_ERROR(Tokenize(text, checkpoint.metadata));
     RETURN_IF_ERROR(CheckTokens(checkpoint));
     RETURN_IF_ERROR(OpenSaved());
-    ASSIGN_OR_RETURN(logits_file_, Destination::Open(logits_path_, logits_bytes()));
+    ASSIGN_OR_RETURN(logits_file_,
+                     Destination::Open(logits_path_, {model_.model, file_, saved_path_}, logits_bytes()));
 
     if (model_.config.context == 0 && file_.empty()) model_.config.context = static_cast<int>(tokens_.size());
     ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, model_.Load(checkpoint));
