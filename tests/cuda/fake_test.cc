@@ -127,7 +127,8 @@ TEST_F(FakeTest, ANewThreadStartsOnTheDisplayCard) {
 }
 
 TEST_F(FakeTest, AttributesAndConstantsBelongToOneDie) {
-  const std::function<void(int)> setters[] = {[](int) { specimens::SetAttribute(); },
+  const std::function<void(int)> setters[] = {[](int) { specimens::Load(); },
+                                              [](int) { specimens::SetAttribute(); },
                                               [&](int die) { specimens::SetConstant(stream_[die]); }};
   for (const auto& set : setters) {
     cudaSetDevice(1);

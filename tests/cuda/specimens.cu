@@ -36,6 +36,11 @@ void Bounded(int threads, size_t dynamic_shared_bytes, cudaStream_t stream) {
 
 void Greedy(int threads, cudaStream_t stream) { GreedyKernel<<<1, threads, 0, stream>>>(nullptr); }
 
+void Load() {
+  cudaFuncAttributes attributes = {};
+  cudaFuncGetAttributes(&attributes, PlainKernel);
+}
+
 void SetAttribute() { cudaFuncSetAttribute(PlainKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 50); }
 
 void SetConstant(cudaStream_t stream) {

@@ -25,7 +25,8 @@ void Bounded(int threads, size_t dynamic_shared_bytes, cudaStream_t stream);
 // 65 to 255 registers per thread.
 void Greedy(int threads, cudaStream_t stream);
 
-// Both concern Plain, on the current device.
+// These concern Plain, on the current device.
+void Load();
 void SetAttribute();
 void SetConstant(cudaStream_t stream);
 

@@ -20,7 +20,7 @@ std::set<const void*> SitesOf(void* return_address) {
   void* frames[8];
   void** end = frames + backtrace(frames, std::size(frames));
   void** first = std::find(frames, end, return_address);
-  return {first, std::min(first + 2, end)};
+  return std::set<const void*>(first, std::min(first + 2, end));
 }
 
 }  // namespace
@@ -127,6 +127,11 @@ cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
   if (!call.IsDevice(device)) return Call::Fail(cudaErrorInvalidDevice);
   const cudaDeviceProp& card = call.state().devices[device].properties;
   std::snprintf(text, length, "%04X:%02X:00.0", card.pciDomainID, card.pciBusID);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSetCacheConfig(cudaFuncCache /*preference*/) {
+  Call(__func__).UseDevice();
   return cudaSuccess;
 }
 

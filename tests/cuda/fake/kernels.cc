@@ -174,6 +174,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* fu
   Device& device = call.state().devices[Call::CurrentDevice()];
   device.has_context = true;
   if (!device.has_code) return Call::Fail(cudaErrorNoKernelImageForDevice);
+  if (Call::CurrentDevice() != kDisplayCard) {  // Asking is how a kernel is loaded ahead of its launch.
+    call.state().settings[function]["early loading"].insert(Call::CurrentDevice());
+  }
   const KernelFacts& facts = FactsOf(function);
   *attributes = {};
   attributes->ptxVersion = attributes->binaryVersion = device.properties.major * 10 + device.properties.minor;
