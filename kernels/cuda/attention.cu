@@ -4,7 +4,6 @@
 //          the keys are split as finely as fills the die, and a last kernel joins the splits.
 // Traffic: in decode, each cached key and value is read once for up to eight query heads.
 #include <algorithm>
-#include <utility>
 
 #include "kernels/cuda/input.cuh"
 #include "kernels/cuda/kv_cache.cuh"
@@ -102,7 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
 // x: the group of queries and the split; y: the KV head; z: the run of rows.
 template <typename Cache, int kDims>
 __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
-  using CacheSlice = decltype(std::declval<Cache>().template Load<kDims>(0, 0));
+  using CacheSlice = typename Cache::template Loaded<kDims>;
   __shared__ float4 shared_weights[kWarps][kQueries];
   LetNextStart();
   AwaitPrevious();

@@ -85,22 +85,26 @@ TANDEM_DEVICE uint32_t WarpMax(uint32_t value) {
 #endif
 }
 
-// Sums kCount values over each run of kLanes lanes, halving the values that a lane holds at each step.
-// Lane l of a run ends with the sum of values[l * kCount / kLanes].
-template <int kLanes, int kCount>
+// Sums kCount values over each set of kLanes lanes that lie kStride apart, halving the values that a lane
+// holds at each step. Lane l of a set ends with the sum of values[l * kCount / kLanes].
+template <int kLanes, int kStride = 1, int kCount>
 TANDEM_DEVICE float SumEach(const float (&values)[kCount]) {
-  if constexpr (kCount == 1) {
-    return WarpSum(values[0], kLanes);
+  constexpr int kDistance = kLanes / 2 * kStride;
+  if constexpr (kLanes == 1) {
+    return values[0];
+  } else if constexpr (kCount == 1) {
+    const float sum[1] = {values[0] + __shfl_xor_sync(kAllLanes, values[0], kDistance)};
+    return SumEach<kLanes / 2, kStride>(sum);
   } else {
-    const bool upper = (threadIdx.x & kLanes / 2) != 0;
+    const bool upper = (threadIdx.x & kDistance) != 0;
     float kept[kCount / 2];
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const float low = values[i];
       const float high = values[i + kCount / 2];
-      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kLanes / 2);
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kDistance);
     }
-    return SumEach<kLanes / 2>(kept);
+    return SumEach<kLanes / 2, kStride>(kept);
   }
 }
 

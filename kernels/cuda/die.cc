@@ -54,7 +54,7 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
   die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
   if (options.managed) die->managed_.emplace();
-  die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000 && !getenv("T_NOPDL");
+  die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000;
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
@@ -76,9 +76,14 @@ absl::Status Die::TakeLaunchError() {
 }
 
 absl::StatusOr<Event> Die::CreateEvent() {
+  int device = 0;
   cudaEvent_t event = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaGetDevice(&device));
   RETURN_IF_CUDA_ERROR(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  return Event(event, cudaEventDestroy);
+  return Event(event, [device](cudaEvent_t ended) {
+    cudaSetDevice(device);
+    cudaEventDestroy(ended);
+  });
 }
 
 Memory Die::Own(void* address) const {

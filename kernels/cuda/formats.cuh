@@ -271,20 +271,20 @@ struct Packed {
 
   // The slab at (`tile`, `slab`) of a matrix that is `slabs` wide.
   TANDEM_DEVICE void Load(const std::byte* matrix, int tile, int slab, int slabs) {
-    Load(matrix + (static_cast<size_t>(tile) * slabs + slab) * sizeof(Slab<Type>));
+    Load(matrix + (static_cast<size_t>(tile) * slabs + slab) * sizeof(Slab<Type>), LaneId());
   }
 
-  TANDEM_DEVICE void Load(const std::byte* address) {
+  TANDEM_DEVICE void Load(const std::byte* address, int lane) {
     const auto& slab = *reinterpret_cast<const Slab<Type>*>(address);
 #pragma unroll
     for (int plane = 0; plane < kBits; ++plane) {
-      const uint4 four = __ldcs(&slab.planes[plane][LaneId()]);
+      const uint4 four = __ldcs(&slab.planes[plane][lane]);
       words[4 * plane] = four.x;
       words[4 * plane + 1] = four.y;
       words[4 * plane + 2] = four.z;
       words[4 * plane + 3] = four.w;
     }
-    side = slab.side.Load(LaneId());
+    side = slab.side.Load(lane);
   }
 
   // A pattern n below 2^24, read as a float, is exactly n * 2^-149. So masking a code in place makes it

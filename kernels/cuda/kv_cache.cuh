@@ -28,7 +28,10 @@ struct FloatCache {
   }
 
   template <int kDims>
-  TANDEM_DEVICE Slice<T, kDims> Load(int position, int dim) const {
+  using Loaded = Slice<T, kDims>;
+
+  template <int kDims>
+  TANDEM_DEVICE Loaded<kDims> Load(int position, int dim) const {
     return *reinterpret_cast<const Slice<T, kDims>*>(rows + position * dims + dim);
   }
 };
@@ -55,14 +58,14 @@ struct ByteCache {
   }
 
   template <int kDims>
-  struct Scaled {
+  struct Loaded {
     Slice<int8_t, kDims> codes;
     __half scale;
     TANDEM_DEVICE float operator[](int i) const { return codes[i] * static_cast<float>(scale); }
   };
 
   template <int kDims>
-  TANDEM_DEVICE Scaled<kDims> Load(int position, int dim) const {
+  TANDEM_DEVICE Loaded<kDims> Load(int position, int dim) const {
     const size_t at = position * dims + dim;
     return {*reinterpret_cast<const Slice<int8_t, kDims>*>(codes + at), scales[at / kWarp]};
   }

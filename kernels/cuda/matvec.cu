@@ -2,7 +2,7 @@
 #include "kernels/cuda/matvec.cuh"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 namespace tandem::cuda {
 namespace {
@@ -69,11 +69,6 @@ int AssignBlocks(Job& job, int blocks) {
   return assigned;
 }
 
-int Tune(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
-
 // Covers `slabs` columns of slabs from `first` on, in windows that fit shared memory.
 void LaunchWindows(Queue& queue, Job job, int first, int slabs, int rows) {
   const int barrier = job.barrier;
@@ -94,9 +89,8 @@ void LaunchWindows(Queue& queue, Job job, int first, int slabs, int rows) {
     queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, matvec::Kernel, matvec::kThreads,
                                                                 shared_bytes);
 
-    const bool is_short = tiles * job.slabs * rows < queue.sms * Tune("T_SHORT", 128);
-    if (queue.dependent_launch && is_short) per_sm = std::min(per_sm, Tune("T_PER", 2));
-    per_sm = std::min(per_sm, Tune("T_MAX", 3));
+    const bool is_short = tiles * job.slabs * rows < queue.sms * matvec::kRoundItems;
+    if (queue.dependent_launch && is_short) per_sm = std::min(per_sm, matvec::kBlocksPerSm - 1);
     const int blocks = AssignBlocks(job, CeilDiv(queue.sms * per_sm, rows));
     Launch(queue, matvec::Kernel, {dim3(blocks, rows), matvec::kThreads, shared_bytes}, job);
 

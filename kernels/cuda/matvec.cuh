@@ -185,11 +185,15 @@ TANDEM_DEVICE float StageInput(const Job& job, const Team& team, int row, float*
   return squares;
 }
 
+// The lane whose part of a slab this thread takes. Neighbours take the same columns, since shared memory
+// serves a 16-byte read twice as fast when pairs of lanes ask for one address.
+TANDEM_DEVICE int SlabLane() { return LaneId() / 8 * 8 + LaneId() % 2 * 4 + LaneId() / 2 % 4; }
+
 // One AND and one multiply-add per weight. Stores the slab's 16 sums, times kSumScale.
 template <typename Type>
 TANDEM_DEVICE void MultiplySlab(const Packed<Type>& weights, const float* staged, float* sums) {
   using Side = typename Type::Side;
-  const int lane = LaneId();
+  const int lane = SlabLane();
   const float* x = staged + lane % 4 * kLanePitch;
   const float4 sixteens = *reinterpret_cast<const float4*>(staged + kSlabPitch + lane % 4 * 4);
   const float x_sums[2][4] = {{sixteens.x, sixteens.y, sixteens.z, sixteens.w},
@@ -223,7 +227,7 @@ TANDEM_DEVICE void MultiplySlab(const Packed<Type>& weights, const float* staged
     totals[row] *= scales.outer[row];
     if constexpr (Side::kHasMin) totals[row] = fmaf(-scales.outer_min[row], minima[row], totals[row]);
   }
-  sums[lane / 4 + lane % 4 / 2 * 8] = SumEach<4>(totals);  // Two lanes store the same value.
+  sums[lane / 4 + lane % 4 / 2 * 8] = SumEach<4, 2>(totals);  // Two lanes store the same value.
 }
 
 // The warp's items of a round. The first load is under way while the block finishes staging.
@@ -235,21 +239,21 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Item* items
   };
   int i = WarpId();
   Packed<Type> even = {};  // Left undefined, every type's registers would stay live from round to round.
-  if (i < count) even.Load(items[i].weights);
+  if (i < count) even.Load(items[i].weights, SlabLane());
   __syncthreads();
   if constexpr (Type::kBits <= 4) {  // Registers hold two slabs, so one loads while the other is used.
     for (Packed<Type> odd = {}; i < count; i += 2 * kWarps) {
       const bool has_odd = i + kWarps < count;
-      if (has_odd) odd.Load(items[i + kWarps].weights);
+      if (has_odd) odd.Load(items[i + kWarps].weights, SlabLane());
       multiply(even, i);
       if (!has_odd) break;
-      if (i + 2 * kWarps < count) even.Load(items[i + 2 * kWarps].weights);
+      if (i + 2 * kWarps < count) even.Load(items[i + 2 * kWarps].weights, SlabLane());
       multiply(odd, i + kWarps);
     }
   } else {
     for (; i < count; i += kWarps) {
       multiply(even, i);
-      if (i + kWarps < count) even.Load(items[i + kWarps].weights);
+      if (i + kWarps < count) even.Load(items[i + kWarps].weights, SlabLane());
     }
   }
 }
@@ -332,25 +336,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) Kernel(const Job job) 
 
   // The weights are fetched as soon as it is known which they are.
   if (job.used != 0) AwaitPrevious();
-  if (!chooses) list(begin);
-  if (job.used == 0) AwaitPrevious();
   if (chooses) {
     if (WarpId() == 0) {
       chosen[LaneId()] = ChooseExperts(job.router_logits + row * job.experts, job.experts, job.used);
       if (block == 0 && LaneId() < job.used) job.choices[row * job.used + LaneId()] = chosen[LaneId()];
     }
+    __syncthreads();
   }
+  list(begin);
+  if (job.used == 0) AwaitPrevious();
   const uint32_t first_tag = job.barrier != kNoBarrier ? __ldcg(job.first_tag) : 0;
   const float warp_squares = WarpSum(StageInput(job, team, row, staged));
   if (LaneId() == 0) squares[WarpId()] = warp_squares;
-  if (chooses) __syncthreads();
 
   const int tile_in_round =
       static_cast<int>(team.code_bits != 0 ? threadIdx.x / kSlabRows : threadIdx.x / kPlainRows);
   const int row_in_tile = static_cast<int>(threadIdx.x) & (team.tile_rows - 1);
   for (int tile = begin; tile < end; tile += job.round_tiles) {
     const int tiles = min(job.round_tiles, end - tile);
-    if (chooses || tile != begin) list(tile);
+    if (tile != begin) list(tile);
     const Output output(job, row, tile + tile_in_round, row_in_tile, team.tile_rows, tile_in_round < tiles);
     WithFormat(team.type,
                [&](auto format) { MultiplyItems(format, items, tiles * job.slabs, staged, sums); });
