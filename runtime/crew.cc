@@ -67,7 +67,7 @@ absl::Status Crew::Open(const RunConfig& config) {
         std::make_unique<Executor>(spec_, info_.config, hooks_, static_cast<int>(backends.size()), *backend));
     backends.push_back(backend.get());
   }
-  workers_.emplace(backends);
+  RETURN_IF_ERROR(workers_.emplace(backends).Start());
   ASSIGN_OR_RETURN(Transports ends, LinkDies(plan_, dies_, *workers_, hooks_, info_.config));
   if (!ends.empty()) info_.route = ends[0]->DescribeRoute();
   if (!info_.route.empty()) spdlog::info("route: {}", info_.route);

@@ -1,14 +1,42 @@
 #include "runtime/workers.h"
 
+#include <new>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
 
 namespace tandem {
+namespace {
 
-Workers::Workers(std::vector<Backend*> dies) : dies_(std::move(dies)) {
-  for (int die = 1; die < static_cast<int>(dies_.size()); ++die)
-    threads_.emplace_back([this, die] { Serve(die); });
+// An exception would end the program from a die's own thread, and strand the other dies from the caller's.
+absl::Status RunBound(Backend& backend, int die, absl::FunctionRef<absl::Status(int die)> job) {
+  try {
+    RETURN_IF_ERROR(backend.Bind());
+    return job(die);
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError(
+        "out of host memory; close other programs, or try a smaller model or --ctx");
+  } catch (const std::exception& error) {
+    return absl::InternalError(absl::StrCat("an internal fault, please report it: ", error.what()));
+  }
+}
+
+}  // namespace
+
+Workers::Workers(std::vector<Backend*> dies) : dies_(std::move(dies)) {}
+
+absl::Status Workers::Start() {
+  try {
+    for (int die = 1; die < static_cast<int>(dies_.size()); ++die)
+      threads_.emplace_back([this, die] { Serve(die); });
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("could start threads for only ", threads_.size() + 1, " of ", dies_.size(), " dies (",
+                     error.what(), "); use fewer dies, or raise the limits of ulimit -u and -v"));
+  }
+  return absl::OkStatus();
 }
 
 Workers::~Workers() {
@@ -23,8 +51,7 @@ absl::Status Workers::RunOnAll(absl::FunctionRef<absl::Status(int die)> job,
   std::mutex mutex;
   absl::Status failure;
   const auto run = [&](int die) {
-    absl::Status status = dies_[die]->Bind();
-    if (status.ok()) status = job(die);
+    const absl::Status status = RunBound(*dies_[die], die, job);
     if (status.ok()) return;
     const std::lock_guard<std::mutex> lock(mutex);
     if (!failure.ok()) return;

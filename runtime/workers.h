@@ -20,6 +20,9 @@ class Workers {
   explicit Workers(std::vector<Backend*> dies);
   ~Workers();
 
+  // Call it once, first. If it fails, jobs reach only the dies that have a thread.
+  absl::Status Start();
+
   // Runs `job` for every die at once, with that die bound, and returns when all have. The result is the
   // first error, with its die's name. `release` is called right after it, to end the others' waits.
   absl::Status RunOnAll(absl::FunctionRef<absl::Status(int die)> job, absl::FunctionRef<void()> release);

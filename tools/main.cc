@@ -34,6 +34,22 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   return commands;
 }
 
+// Names the exception in flight, if there is one, without allocating.
+void ReportException() {
+  try {
+    if (std::current_exception()) throw;
+    PrintAside("error: an internal fault, please report it\n");
+  } catch (const std::bad_alloc&) {
+    PrintAside("error: out of host memory; close other programs, or try a smaller model or --ctx\n");
+  } catch (const std::exception& error) {
+    PrintAside("error: an internal fault, please report it: ");
+    PrintAside(error.what());
+    PrintAside("\n");
+  } catch (...) {
+    PrintAside("error: an internal fault of unknown kind, please report it\n");
+  }
+}
+
 void PrepareProcess() {
   // A closed standard stream must go on failing, not become the next file that is opened.
   for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
@@ -45,6 +61,11 @@ void PrepareProcess() {
   std::signal(SIGBUS, [](int) {
     constexpr char kMessage[] = "\nerror: a model file shrank or became unreadable while in use; try again\n";
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage, sizeof(kMessage) - 1);
+    _exit(1);
+  });
+  // For exceptions on other threads, which main cannot catch.
+  std::set_terminate([] {
+    ReportException();
     _exit(1);
   });
 
@@ -183,14 +204,8 @@ int Main(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return tandem::Main(argc, argv);
-  } catch (const std::bad_alloc&) {
-    tandem::PrintAside("error: out of host memory; close other programs, or try a smaller model or --ctx\n");
-  } catch (const std::exception& error) {
-    tandem::PrintAside("error: an internal fault, please report it: ");
-    tandem::PrintAside(error.what());
-    tandem::PrintAside("\n");
   } catch (...) {
-    tandem::PrintAside("error: an internal fault of unknown kind, please report it\n");
+    tandem::ReportException();
   }
   return 1;
 }

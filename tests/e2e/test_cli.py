@@ -126,6 +126,13 @@ def test_a_failed_write_keeps_the_old_file(tandem, model, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+def test_too_few_threads_for_the_dies_is_an_error(tandem, model):
+    # Each thread takes a stack of 1 GiB, so only some of them fit.
+    limited = ["sh", "-c", 'ulimit -s 1048576 && ulimit -v 4194304 && exec "$@"', "sh", tandem.path]
+    result = run(*limited, "run", model, "-p", "a", "--dies", "cpu:16", "--threads", 16, status=1)
+    assert "of 16 dies" in result.stderr
+
+
 def test_a_result_replaces_no_input_and_no_model(tandem, model, tmp_path):
     files = {"model": model.read_bytes(), "b.GGUF": b"b", "c.safetensors": b"c", "text": TEXT.encode()}
     files["saved"] = tandem.logits(model, [1], *CPU).tobytes()
