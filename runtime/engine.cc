@@ -118,13 +118,16 @@ class EngineImpl final : public Engine {
     return absl::OkStatus();
   }
 
-  // Each die goes through the chunks at its own pace, so the stages of a pipeline overlap.
+  // Each die goes through the chunks at its own pace, so the stages of a pipeline overlap. A stage begins
+  // a chunk once the stage before last has finished it, so that --timeout must cover one stage, not all.
   absl::Status Append(int sequence, absl::Span<const Token> tokens, int candidates, bool all_logits) {
     std::vector<RowInfo> rows(tokens.size());
     for (RowInfo& row : rows) row = {sequence, lengths_[sequence]++};
     const size_t chunk = info_.config.chunk;
     return crew_->OnAllDies([&](Executor& die) {
+      const int earlier = die.index() - 2 * GroupSize(info_.config);
       for (size_t first = 0; first < tokens.size(); first += chunk) {
+        if (earlier >= 0) die.WaitBehind(*crew_->executors()[earlier]);
         const bool last = first + chunk >= tokens.size();
         RETURN_IF_ERROR(
             die.Run({Phase::kPrefill, tokens.subspan(first, chunk),

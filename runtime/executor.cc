@@ -194,7 +194,14 @@ absl::Status Executor::Run(const Pass& pass) {
       RETURN_IF_ERROR(Enqueue(piece, MakeStep(Phase::kDecode, rows)));
   }
   if (pass.all_logits) RETURN_IF_ERROR(CopyLogits(pass.phase == Phase::kDecode ? rows : 1));
-  return Finish(rows);
+  RETURN_IF_ERROR(Finish(rows));
+  ++passes_;
+  changed_.Notify();
+  return absl::OkStatus();
+}
+
+void Executor::WaitBehind(Executor& earlier) const {
+  earlier.changed_.Await([&] { return earlier.passes_ > passes_ || earlier.aborted_; });
 }
 
 absl::Status Executor::FetchLogits(int first_row, int rows) {
@@ -222,6 +229,8 @@ absl::Status Executor::Finish(int rows) {
 
 void Executor::Abort() {
   if (transport_ != nullptr) transport_->Abort();
+  aborted_ = true;
+  changed_.Notify();
 }
 
 void Executor::Disconnect() {

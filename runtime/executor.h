@@ -1,12 +1,14 @@
 // Replays one die's Program on its backend. It knows nothing of schemes or architectures.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "comm/transport.h"
 #include "kernels/backend.h"
+#include "kernels/base/signal.h"
 #include "runtime/hooks.h"
 #include "runtime/plan/program.h"
 
@@ -40,6 +42,10 @@ class Executor {
   absl::Status Capture();
 
   absl::Status Run(const Pass& pass);
+
+  // Returns once `earlier` has finished the pass that this die runs next, or has been aborted. It needs no
+  // deadline, since that pass has one.
+  void WaitBehind(Executor& earlier) const;
 
   // Copies the logits of up to Capacity::kHeadRows rows of the last prefill pass to the host.
   absl::Status FetchLogits(int first_row, int rows);
@@ -89,6 +95,10 @@ class Executor {
   Program program_;
   std::unique_ptr<Transport> transport_;
   std::vector<std::vector<Piece>> decode_;  // [rows - 1].
+
+  std::atomic<uint64_t> passes_ = 0;  // Finished. All dies run the same ones.
+  std::atomic<bool> aborted_ = false;
+  Signal changed_;
 
   uint32_t next_tag_ = kFirstCount;
   std::vector<uint8_t> embedding_scratch_;

@@ -1,14 +1,17 @@
 // Dies that are late, and links that lose data.
 #include <chrono>
+#include <functional>
 #include <random>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "kernels/base/status.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "runtime/plan/lower.h"
 #include "tests/runtime/engine_variants.h"
+#include "tests/runtime/flags.h"
 #include "tests/support/status_matchers.h"
 
 namespace tandem {
@@ -139,6 +142,36 @@ TEST_P(LinkFaultTest, ATransportThatLosesOneWriteIsRefusedAtStartUp) {
                                        HasSubstr("did not arrive intact")))
         << "exchange " << exchange;
   }
+}
+
+// Runs a prompt through `dies` stages, each of which calls `before_send` when it has done its layers.
+absl::Status RunPipeline(int dies, const std::function<void(int die, Transport& end)>& before_send) {
+  const EngineCase& test = EngineCaseNamed("qwen3_five_heads");
+  std::vector<Transport*> ends(dies);
+  Hooks hooks;
+  hooks.wrap_transport = [&](Comm, int die, std::unique_ptr<Transport> end) {
+    ends[die] = end.get();
+    return end;
+  };
+  hooks.before_op = [&](int die, const Op& op, const Step& /*step*/) {
+    if (std::holds_alternative<SendOp>(op)) before_send(die, *ends[die]);
+  };
+  const RunConfig config = ConfigOf("scheme=layer ctx=8 timeout=1 dies=cpu:" + std::to_string(dies));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   Engine::Create(CheckpointOf(test), config, {}, hooks));
+  return engine->Prefill(0, {1, 2, 3}, 1).status();
+}
+
+TEST(PipelineTest, TheTimeoutCoversOneStageAndNotAllBeforeIt) {
+  EXPECT_OK(
+      RunPipeline(16, [](int, Transport&) { std::this_thread::sleep_for(std::chrono::milliseconds(90)); }));
+}
+
+TEST(PipelineTest, AFailingStageReleasesThoseThatHaveNotBegun) {
+  const absl::Status status = RunPipeline(6, [](int die, Transport& end) {
+    if (die == 1) end.Abort();
+  });
+  EXPECT_THAT(ErrorOf(status), HasSubstr("die 1 stopped"));
 }
 
 class AutoCommTest : public LinkFaultTest {};
