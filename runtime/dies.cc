@@ -112,7 +112,8 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
   ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(config));
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
-  if (!cpu && dies.backends.size() > 1) RETURN_IF_ERROR(TryFirstLink(dies, hooks));
+  if (!cpu && dies.backends.size() > 1 && !AvoidsPeerAccess(config))
+    RETURN_IF_ERROR(TryFirstLink(dies, hooks));
   return dies;
 }
 

@@ -30,7 +30,7 @@ class Linker {
 
   absl::StatusOr<Transports> Link(Comm& chosen) {
     const bool by_hand = config_.comm != Comm::kAuto;
-    if (IsGpu() && shape_.dies > 2) RETURN_IF_ERROR(WidenPeerAccess());
+    if (IsGpu() && shape_.dies > 2 && !AvoidsPeerAccess(config_)) RETURN_IF_ERROR(WidenPeerAccess());
     absl::StatusOr<Transports> ends;
     for (const Comm comm : comms_) {
       ends = Try(comm);

@@ -1,6 +1,7 @@
 #include "runtime/plan/memory.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -149,6 +150,16 @@ MemoryPlan MemoryPlanner::ArrangeStages(int stages, const Capacity& capacity) co
     MemoryPlan balanced = Count(arrangement, capacity);
     KeepBetter(balanced, std::move(best));
     best = std::move(balanced);
+  }
+  if (by_room && best.excess_bytes() > 0) {
+    // `room` leaves space for the logits on every die, though only the last stage has them.
+    std::vector<double> own_room(stages, std::numeric_limits<double>::infinity());
+    for (int die = 0; die < stages * group_size; ++die) {
+      double& stage_room = own_room[die / group_size];
+      stage_room = std::min(stage_room, RoomOf({best.dies[die]})[0] * group_size);
+    }
+    arrangement.stage_layers = SplitByRoom(layer_bytes, own_room);
+    KeepBetter(best, Count(arrangement, capacity));
   }
   // A group is as slow as its fullest die, so cuts are uneven only where even ones do not fit.
   if (!unequal || best.excess_bytes() == 0) return best;

@@ -219,9 +219,10 @@ std::string Describe(const Plan& plan, int context) {
 absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, const Machine& machine) {
   std::vector<Option> options;
   absl::Status refusal;
+  const bool may_stream = !AvoidsPeerAccess(config);
   for (const Scheme scheme : {Scheme::kTp, Scheme::kLayer, Scheme::kStream}) {
     config.scheme = scheme;
-    if (!Validate(config).ok()) continue;
+    if (!Validate(config).ok() || (scheme == Scheme::kStream && !may_stream)) continue;
     absl::StatusOr<Option> option = PlanScheme(spec, config, machine);
     refusal.Update(option.status());
     if (option.ok()) options.push_back(*std::move(option));
@@ -250,6 +251,11 @@ absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, con
 }  // namespace
 
 int DefaultContext(const ModelSpec& spec) { return std::min(spec.context, kDefaultContextLimit); }
+
+bool AvoidsPeerAccess(const RunConfig& config) {
+  return config.dies.kind == DieKind::kCuda && config.comm == Comm::kHost &&
+         ImpliedScheme(config) != Scheme::kStream;
+}
 
 absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
   RETURN_IF_ERROR(Validate(config));

@@ -54,6 +54,10 @@ struct Plan {
 // The context that `auto` starts from.
 int DefaultContext(const ModelSpec& spec);
 
+// Whether peer access must stay off and untried. Even a test can hang a broken link, and --comm host is the
+// way round that, unless `stream` was asked for too.
+bool AvoidsPeerAccess(const RunConfig& config);
+
 // `config.dies` is not auto. An error means settings that cannot work on this machine or with this model;
 // a model that is only too large still gets a plan.
 absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine);

@@ -244,6 +244,17 @@ TEST_F(PlannerTest, StagesFollowFreeMemoryOrTheSplitThatWasGiven) {
   EXPECT_THAT(unequal.arrangement.stage_layers, ElementsAre(13, 27));
 }
 
+TEST_F(PlannerTest, OnlyTheLastStageNeedsRoomForLogits) {
+  const std::string flags = "scheme=layer ctx=4096 chunk=128";
+  const size_t first = PlanOf(flags + " layer-split=25,15").dies[0].total_bytes;
+  const size_t last = PlanOf(flags + " layer-split=24,16").dies[1].total_bytes;
+  machine_.dies[0].free_bytes = first + kMiB;
+  machine_.dies[1].free_bytes = last - kMiB;
+  const Plan plan = PlanOf(flags);
+  EXPECT_OK(plan.fit);
+  EXPECT_THAT(plan.arrangement.stage_layers, ElementsAre(25, 15));
+}
+
 TEST_F(PlannerTest, AGroupIsCutUnevenlyOnlyIfItMustBe) {
   machine_.dies[1].free_bytes = 9000 * kMiB;
   EXPECT_TRUE(PlanOf("scheme=tp").arrangement.die_weights.empty());
@@ -317,6 +328,15 @@ TEST_F(PlannerTest, TransportsAndSchemesFollowPeerAccess) {
   EXPECT_THAT(ErrorOf(Try("scheme=stream")),
               AllOf(HasSubstr("stream needs peer"), HasSubstr("data was lost")));
   EXPECT_THAT(ErrorOf(Try("comm=peer")), AllOf(HasSubstr("data was lost"), HasSubstr("--comm host")));
+}
+
+TEST_F(PlannerTest, TheHostPathByHandAvoidsPeerAccessUnlessStreamIsAskedFor) {
+  EXPECT_TRUE(AvoidsPeerAccess(ConfigOf("dies=cuda:0,1 comm=host")));
+  EXPECT_THAT(PlanOf("comm=host").choices, Not(Contains(HasSubstr("stream"))));
+  for (const std::string flags : {"comm=auto", "comm=host scheme=stream", "comm=host stream-share=0.1"}) {
+    EXPECT_FALSE(AvoidsPeerAccess(ConfigOf("dies=cuda:0,1 " + flags))) << flags;
+  }
+  EXPECT_EQ(PlanOf("comm=host scheme=stream").config.scheme, Scheme::kStream);
 }
 
 TEST_F(PlannerTest, AQuantisedCacheNeedsWholeBlocks) {
