@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/base/arithmetic.h"
 #include "kernels/die_info.h"
 
 namespace tandem {
@@ -43,6 +44,10 @@ struct LinkShape {
 // Every count of exchanges starts just below its wrap, so that a fault there shows in each run, and not
 // after 54 million tokens. Step::first_tag starts here too; a trial of the link uses the tags just before.
 inline constexpr uint32_t kFirstCount = 0U - 200U;
+
+// How many times --timeout a die may wait in a step of so many rows: a long chunk is slow with no die at
+// fault.
+constexpr int TimeoutsFor(int rows) { return CeilDiv(rows, 128); }
 
 // Every direction in which dies exchange data, and its reverse.
 std::vector<Route> AllRoutes(const LinkShape& shape);

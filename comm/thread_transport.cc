@@ -98,16 +98,19 @@ class ThreadTransport final : public Transport {
   ThreadTransport(std::shared_ptr<Link> link, int die) : link_(std::move(link)), die_(die) {}
 
   absl::Status AllReduce(const AllReduceOp& op, const Step& step) override {
+    patience_ = link_->timeout * TimeoutsFor(step.rows);
     if (Health().ok()) failure_ = Sum(op, static_cast<size_t>(op.width) * step.rows);
     return failure_;
   }
 
   absl::Status Send(const SendOp& op, const Step& step) override {
+    patience_ = link_->timeout * TimeoutsFor(step.rows);
     if (Health().ok()) failure_ = Write(op, step.rows);
     return failure_;
   }
 
   absl::Status Receive(const ReceiveOp& op, const Step& step) override {
+    patience_ = link_->timeout * TimeoutsFor(step.rows);
     if (Health().ok()) failure_ = Read(op, step.rows);
     return failure_;
   }
@@ -218,11 +221,11 @@ class ThreadTransport final : public Transport {
   absl::Status Await(const std::atomic<uint32_t>& count, uint32_t target, int die, int barrier) {
     const auto ready = [&] { return Reached(count, target) || aborted_; };
     if (!ready() &&
-        !link_->changed.Await(ready, Signal::Clock::now() + absl::ToChronoNanoseconds(link_->timeout))) {
+        !link_->changed.Await(ready, Signal::Clock::now() + absl::ToChronoNanoseconds(patience_))) {
       return absl::DeadlineExceededError(absl::StrFormat(
           "die %d waited %s for die %d at barrier %d; that die has stalled or is short of processor "
-          "time, so check the machine's load or use fewer threads",
-          die_, absl::FormatDuration(link_->timeout), die, barrier));
+          "time, so use fewer threads or raise --timeout",
+          die_, absl::FormatDuration(patience_), die, barrier));
     }
     return aborted_ ? Aborted() : absl::OkStatus();
   }
@@ -235,6 +238,7 @@ class ThreadTransport final : public Transport {
   int die_;
   std::atomic<bool> aborted_ = false;
   absl::Status failure_;
+  absl::Duration patience_;  // For each wait of the exchange in hand.
 };
 
 }  // namespace

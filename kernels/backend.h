@@ -55,7 +55,7 @@ class Backend {
     return Allocate(bytes);
   }
 
-  // Once they are loaded, queues whatever moves them to where they will be read.
+  // Before they are loaded, queues the move of that memory's pages to the die.
   virtual absl::Status SettleWeights() { return absl::OkStatus(); }
 
   // Fills the zeroed Footprint::MatrixBytes at `matrix.data`, a bounded piece at a time.

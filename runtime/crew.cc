@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 #include "runtime/linker.h"
 #include "runtime/loader.h"
 #include "runtime/plan/cost.h"
@@ -30,6 +31,7 @@ absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(ModelSpec spec, const RunConfi
 Crew::~Crew() {
   if (!workers_) return;
   const auto disconnect = [this](int die) {
+    const Watchdog watchdog(absl::Minutes(1), dies_.backends[die]->info().name, Watchdog::kDriverHung);
     executors_[die]->Disconnect();
     return absl::OkStatus();
   };
@@ -95,6 +97,17 @@ void Crew::Assign(const Arrangement& arrangement) {
 
 // Every die has finished loading when this returns, which publishes its weights to a die that helps.
 absl::Status Crew::Load(const Progress& progress) {
+  if (info_.config.memory == MemoryKind::kManaged && dies_.machine.dies[0].can_page) {
+    const absl::Time start = absl::Now();
+    RETURN_IF_ERROR(OnAllDies([](Executor& die) {
+      const Watchdog watchdog(absl::Minutes(5), die.backend().info().name, Watchdog::kDriverHung);
+      RETURN_IF_ERROR(die.backend().SettleWeights());
+      return die.backend().Finish(absl::OkStatus);
+    }));
+    info_.migration_ms = absl::ToDoubleMilliseconds(absl::Now() - start);
+    spdlog::info("the managed weights' pages moved to their dies in {:.1f} ms at start-up",
+                 *info_.migration_ms);
+  }
   std::mutex mutex;
   size_t total = 0;
   size_t done = 0;
@@ -106,15 +119,6 @@ absl::Status Crew::Load(const Progress& progress) {
       if (progress) progress("loading", done, total);
     });
   }));
-  if (info_.config.memory == MemoryKind::kManaged) {
-    const absl::Time start = absl::Now();
-    RETURN_IF_ERROR(OnAllDies([](Executor& die) {
-      RETURN_IF_ERROR(die.backend().SettleWeights());
-      return die.backend().Finish(absl::OkStatus);
-    }));
-    info_.migration_ms = absl::ToDoubleMilliseconds(absl::Now() - start);
-    spdlog::info("managed weights reached their dies in {:.1f} ms at start-up", *info_.migration_ms);
-  }
   // Last, so that it is still in the page cache and no token waits for the disk.
   PageIn(spec_.embedding);
   return absl::OkStatus();
@@ -125,9 +129,11 @@ absl::Status Crew::MeasureStreaming() {
   Arrangement arrangement = plan_.arrangement;
   arrangement.streaming = {/*share=*/0.5, /*min_bytes=*/0};
   Assign(arrangement);
+  RETURN_IF_ERROR(
+      OnAllDies([](Executor& die) { return die.MeasureLastProduct(absl::ZeroDuration()).status(); }));
   double gb_per_s[2] = {};
   RETURN_IF_ERROR(OnAllDies([&](Executor& die) -> absl::Status {
-    ASSIGN_OR_RETURN(gb_per_s[die.index()], die.MeasureLastProduct());
+    ASSIGN_OR_RETURN(gb_per_s[die.index()], die.MeasureLastProduct(absl::Milliseconds(30)));
     return absl::OkStatus();
   }));
   const size_t owner = arrangement.stage_layers.size() - 1;

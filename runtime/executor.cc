@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 #include "kernels/quant/quant.h"
 #include "runtime/plan/lower.h"
 
@@ -34,23 +36,20 @@ Regions<std::byte*> Executor::addresses() const {
   return {memory_.weights.get(), memory_.caches.get(), memory_.work.get(), memory_.host.get()};
 }
 
-absl::StatusOr<double> Executor::MeasureLastProduct() {
+absl::StatusOr<double> Executor::MeasureLastProduct(absl::Duration time) {
   const auto product = std::find_if(program_.decode.rbegin(), program_.decode.rend(),
                                     [](const Op& op) { return std::holds_alternative<ProjectOp>(op); });
   if (product == program_.decode.rend()) return 0;
   const std::vector<Op> batch(4, *product);
-  const auto run_batch = [&] {
-    RETURN_IF_ERROR(Enqueue(batch, MakeStep(Phase::kDecode, 1)));
-    return Finish(1);
-  };
-  RETURN_IF_ERROR(run_batch());
   const auto start = std::chrono::steady_clock::now();
   std::chrono::duration<double, std::nano> elapsed(0);
   size_t bytes = 0;
-  for (; elapsed < std::chrono::milliseconds(30); elapsed = std::chrono::steady_clock::now() - start) {
-    RETURN_IF_ERROR(run_batch());
+  do {
+    RETURN_IF_ERROR(Enqueue(batch, MakeStep(Phase::kDecode, 1)));
+    RETURN_IF_ERROR(Finish(1));
     bytes += batch.size() * WeightBytes(*product);
-  }
+    elapsed = std::chrono::steady_clock::now() - start;
+  } while (elapsed < absl::ToChronoNanoseconds(time));
   return static_cast<double>(bytes) / elapsed.count();
 }
 
@@ -182,6 +181,12 @@ absl::Status Executor::CopyLogits(int rows) {
 
 absl::Status Executor::Run(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
+  // A launch blocks, beyond any deadline, if the queue fills up behind a stuck kernel.
+  std::optional<Watchdog> watchdog;
+  if (backend_.info().kind != DieKind::kCpu) {
+    watchdog.emplace(absl::Minutes(1) + 2 * absl::Seconds(LimitSeconds(rows)), backend_.info().name,
+                     Watchdog::kDriverHung);
+  }
   FillInput(pass);
   if (rows == 1) next_tag_ += program_.all_reduces;  // Only one-row exchanges are tagged.
   if (pass.phase == Phase::kPrefill) {
@@ -211,10 +216,11 @@ absl::Status Executor::FetchLogits(int first_row, int rows) {
   return Finish(rows);
 }
 
+// A backstop for waits that cannot time themselves out.
+double Executor::LimitSeconds(int rows) const { return 1 + config_.timeout_s * TimeoutsFor(rows); }
+
 absl::Status Executor::Finish(int rows) {
-  // A backstop for waits that cannot time themselves out. A long chunk is slow with no die at fault.
-  constexpr double kRowsPerTimeout = 128;
-  const double limit_s = 1 + config_.timeout_s * std::max(1.0, rows / kRowsPerTimeout);
+  const double limit_s = LimitSeconds(rows);
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(limit_s);
   const auto health = [this] { return transport_ != nullptr ? transport_->Health() : absl::OkStatus(); };
   RETURN_IF_ERROR(backend_.Finish([&] {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "comm/transport.h"
 #include "kernels/backend.h"
@@ -34,7 +35,7 @@ class Executor {
   void Assign(Program program) { program_ = std::move(program); }
 
   // The GB/s of weights that the last product of a decode step reads, by itself; 0 if there is none.
-  absl::StatusOr<double> MeasureLastProduct();
+  absl::StatusOr<double> MeasureLastProduct(absl::Duration time);
 
   // Start-up, in this order, with all dies finishing one step before any begins the next. Loading a
   // kernel can wait for a running one, so each is first run while no die is waiting for another.
@@ -82,6 +83,7 @@ class Executor {
   absl::Status EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step);
   absl::Status EnqueuePrefill(const Pass& pass);
   absl::Status CopyLogits(int rows);
+  double LimitSeconds(int rows) const;
   absl::Status Finish(int rows);
 
   const ModelSpec& spec_;

@@ -10,6 +10,7 @@
 #include "comm/thread_transport.h"
 #include "comm/trial.h"
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 
 namespace tandem {
 namespace {
@@ -20,6 +21,7 @@ class Linker {
  public:
   Linker(const Plan& plan, Dies& dies, Workers& workers, const Hooks& hooks)
       : config_(plan.config),
+        planned_(plan.dies),
         shape_(plan.links),
         comms_(plan.comms),
         dies_(dies),
@@ -82,6 +84,15 @@ class Linker {
 
   absl::StatusOr<Transports> Try(Comm comm) {
     const absl::Duration timeout = absl::Seconds(config_.timeout_s);
+    for (int die = 0; die < shape_.dies; ++die) {
+      const DiePlan& planned = planned_[die];  // For the first transport only.
+      const size_t bytes = planned.total_bytes - planned.link_bytes +
+                           LinkBytes(comm, backends_[die]->info().kind, shape_, die);
+      if (bytes > planned.capacity_bytes)
+        return absl::ResourceExhaustedError("its buffers do not fit; lower --ctx");
+    }
+    const Watchdog watchdog(absl::Minutes(3) + timeout, ToString(comm),
+                            "this transport hung in its trial; name another with --comm");
     std::vector<std::optional<Trial>> trials(shape_.dies);
     RETURN_IF_ERROR(workers_.RunOnAll([&](int die) -> absl::Status {
       ASSIGN_OR_RETURN(trials[die], Trial::Create(*backends_[die], shape_, die));
@@ -109,6 +120,7 @@ class Linker {
   }
 
   const RunConfig& config_;
+  const std::vector<DiePlan>& planned_;
   LinkShape shape_;
   std::vector<Comm> comms_;
   Dies& dies_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 #include "kernels/quant/quant.h"
 
 namespace tandem {
@@ -65,6 +66,8 @@ absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend&
                          absl::FunctionRef<void(size_t bytes)> loaded) {
   for (const WeightLoad& load : program.loads) {
     const Weight& weight = spec.weights[load.weight];
+    const Watchdog watchdog(absl::Minutes(20), weight.tensor.name,
+                            "loading has stalled; check the disk, dmesg and nvidia-smi");
     if (weight.is_matrix) {
       RETURN_IF_ERROR(backend.LoadMatrix(load.destination, [&](int64_t first, int64_t count, uint8_t* out) {
         GatherRows(weight.tensor, load.shard, first, count, out);
@@ -77,6 +80,7 @@ absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend&
     }
     loaded(FileBytes(load.destination));
   }
+  const Watchdog watchdog(absl::Minutes(1), backend.info().name, Watchdog::kDriverHung);
   return backend.Finish(absl::OkStatus);
 }
 

@@ -56,9 +56,9 @@ class CopyTransport final : public Transport {
     };
     Parts parts = {{}, shape.group_size};
     parts.of_rank[index_ - first] = op.x;
-    RETURN_IF_ERROR(with_others([&](int die) { return Push(die, op.x, floats, op.barrier); }));
+    RETURN_IF_ERROR(with_others([&](int die) { return Push(die, op.x, floats, op.barrier, step); }));
     RETURN_IF_ERROR(with_others([&](int die) -> absl::Status {
-      ASSIGN_OR_RETURN(parts.of_rank[die - first], Await(die, op.barrier));
+      ASSIGN_OR_RETURN(parts.of_rank[die - first], Await(die, op.barrier, step));
       return absl::OkStatus();
     }));
     LaunchSum(die_.queue(), parts, floats, op.x);
@@ -73,11 +73,11 @@ class CopyTransport final : public Transport {
       LaunchPack(die_.queue(), op.message, step.rows, data);
       RETURN_IF_ERROR(die_.TakeLaunchError());
     }
-    return Push(op.to, data, op.message.floats(step.rows), op.barrier);
+    return Push(op.to, data, op.message.floats(step.rows), op.barrier, step);
   }
 
   absl::Status Receive(const ReceiveOp& op, const Step& step) override {
-    ASSIGN_OR_RETURN(const float* data, Await(op.from, op.barrier));
+    ASSIGN_OR_RETURN(const float* data, Await(op.from, op.barrier, step));
     LaunchUnpack(die_.queue(), data, op.message, step.rows);
     RETURN_IF_ERROR(die_.TakeLaunchError());
     return Release(op.from);
@@ -91,8 +91,9 @@ class CopyTransport final : public Transport {
   }
 
  private:
-  absl::Status AwaitQueued(const std::atomic<uint64_t>& count, uint64_t least, int barrier) {
-    const absl::Duration timeout = shared_->links.timeout;
+  absl::Status AwaitQueued(const std::atomic<uint64_t>& count, uint64_t least, int barrier,
+                           const Step& step) {
+    const absl::Duration timeout = shared_->links.timeout * TimeoutsFor(step.rows);
     if (!shared_->changed.Await([&] { return aborted_ || count >= least; },
                                 Signal::Clock::now() + absl::ToChronoNanoseconds(timeout))) {
       failure_ = TimedOut(barrier, timeout);
@@ -100,11 +101,11 @@ class CopyTransport final : public Transport {
     return Health();
   }
 
-  absl::Status Push(int to, const float* data, size_t floats, int barrier) {
+  absl::Status Push(int to, const float* data, size_t floats, int barrier, const Step& step) {
     Channel& channel = shared_->Between(index_, to);
     const Channel::Slot& slot = channel.slots[channel.sent % 2];
     if (channel.sent >= 2) {
-      RETURN_IF_ERROR(AwaitQueued(channel.received, channel.sent - 1, barrier));
+      RETURN_IF_ERROR(AwaitQueued(channel.received, channel.sent - 1, barrier, step));
       RETURN_IF_CUDA_ERROR(cudaStreamWaitEvent(die_.stream(), slot.drained.get(), 0));
     }
     RETURN_IF_CUDA_ERROR(cudaMemcpyPeerAsync(slot.memory.get(), shared_->links.dies[to]->device(), data,
@@ -116,10 +117,10 @@ class CopyTransport final : public Transport {
   }
 
   // Where the next data from that die will be, for work queued before Release.
-  absl::StatusOr<const float*> Await(int from, int barrier) {
+  absl::StatusOr<const float*> Await(int from, int barrier, const Step& step) {
     Channel& channel = shared_->Between(from, index_);
     const Channel::Slot& slot = channel.slots[channel.received % 2];
-    RETURN_IF_ERROR(AwaitQueued(channel.sent, channel.received + 1, barrier));
+    RETURN_IF_ERROR(AwaitQueued(channel.sent, channel.received + 1, barrier, step));
     RETURN_IF_CUDA_ERROR(cudaStreamWaitEvent(die_.stream(), slot.filled.get(), 0));
     return reinterpret_cast<const float*>(slot.memory.get());
   }

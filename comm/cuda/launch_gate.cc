@@ -17,12 +17,13 @@ absl::Status LaunchGates::Along(Route route, int barrier, const Step& step, Laun
 absl::Status LaunchGates::Pass(Route gate, int threads, int barrier, const Step& step, Launch launch) {
   if (step.phase == Phase::kDecode) return launch();
   std::atomic<uint64_t>& arrivals = arrivals_[gate.from * shape_.dies + gate.to];
+  const absl::Duration timeout = timeout_ * TimeoutsFor(step.rows);
   const auto meet = [&] {
     const uint64_t complete = RoundUp(++arrivals, threads);
     changed_.Notify();
     if (!changed_.Await([&] { return aborted_ || arrivals >= complete; },
-                        Signal::Clock::now() + absl::ToChronoNanoseconds(timeout_))) {
-      return TimedOut(barrier, timeout_);
+                        Signal::Clock::now() + absl::ToChronoNanoseconds(timeout))) {
+      return TimedOut(barrier, timeout);
     }
     return aborted_ ? AnotherDieFailed() : absl::OkStatus();
   };

@@ -71,14 +71,14 @@ class MailboxTransport final : public Transport {
 
   absl::Status Send(const SendOp& op, const Step& step) override {
     return shared_->gates.Along({index_, op.to}, op.barrier, step, [&] {
-      LaunchSend(die_.queue(), op, step.rows, mailbox_, shared_->rings.at({index_, op.to}));
+      LaunchSend(die_.queue(), op, step.rows, MailboxFor(step), shared_->rings.at({index_, op.to}));
       return die_.TakeLaunchError();
     });
   }
 
   absl::Status Receive(const ReceiveOp& op, const Step& step) override {
     return shared_->gates.Along({op.from, index_}, op.barrier, step, [&] {
-      LaunchReceive(die_.queue(), op, step.rows, mailbox_, shared_->rings.at({op.from, index_}));
+      LaunchReceive(die_.queue(), op, step.rows, MailboxFor(step), shared_->rings.at({op.from, index_}));
       return die_.TakeLaunchError();
     });
   }
@@ -110,9 +110,15 @@ class MailboxTransport final : public Transport {
   }
 
  private:
+  Mailbox MailboxFor(const Step& step) const {
+    Mailbox mailbox = mailbox_;
+    mailbox.timeout_cycles *= TimeoutsFor(step.rows);
+    return mailbox;
+  }
+
   absl::Status Sum(Queue& queue, const AllReduceOp& op, const Step& step) {
     return shared_->gates.InGroup(index_, op.barrier, step, [&] {
-      LaunchAllReduce(queue, op, step, mailbox_, bulk_);
+      LaunchAllReduce(queue, op, step, MailboxFor(step), bulk_);
       return die_.TakeLaunchError();
     });
   }

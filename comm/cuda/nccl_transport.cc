@@ -1,5 +1,6 @@
 // `nccl` and `nccl-sendrecv`. Under both, messages are ncclSend and ncclRecv.
 #include <atomic>
+#include <future>
 #include <utility>
 
 #include "comm/cuda/launch_gate.h"
@@ -28,9 +29,17 @@ class NcclTransport final : public Transport {
         end_(std::move(end)) {}
 
   ~NcclTransport() override {
+    // An abort waits for the die's queued work, which may be stuck in the other communicator.
+    std::future<void> group;
+    if (end_.group != nullptr) {
+      group = std::async(std::launch::async | std::launch::deferred, [this] {
+        die_.Bind().IgnoreError();
+        end_.group.reset();
+      });
+    }
     die_.Bind().IgnoreError();
-    end_.group.reset();
     end_.all.reset();
+    if (group.valid()) group.get();
     cudaStreamSynchronize(die_.stream());
   }
 

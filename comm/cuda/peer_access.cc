@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "comm/cuda/links.h"
+#include "kernels/base/watchdog.h"
 #include "kernels/cuda/errors.h"
 
 namespace tandem {
@@ -98,6 +99,10 @@ class Access final : public PeerAccess {
       if (status_.ok()) status_ = Enable(*dies[route.from], *dies[route.to]);
     }
     for (const Route& route : routes) {
+      // A transfer that hangs blocks its die for good, so there is nothing to fall back to.
+      const Watchdog watchdog(
+          4 * kPatience, dies[route.from]->info().name,
+          "a test of peer access hung; turn off the IOMMU and PCIe ACS, or use --comm host");
       if (status_.ok()) status_ = RouteTest(*dies[route.from], *dies[route.to]).Run(by_kernel);
     }
     if (!status_.ok()) Disable();

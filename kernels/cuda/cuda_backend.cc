@@ -59,6 +59,19 @@ absl::StatusOr<GpuInfo> Describe(int ordinal) {
   return gpu;
 }
 
+// On cards that cannot page, the driver silently keeps managed memory on the host unless all are peers.
+absl::Status RequirePeers(int device, const std::vector<int>& devices) {
+  for (const int other : devices) {
+    int offered = 1;
+    if (other != device) RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, other, device));
+    if (offered != 0) continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("cuda:", other, " has no peer access to cuda:", device,
+                     ", so managed weights would stay in host memory; use --memory device"));
+  }
+  return absl::OkStatus();
+}
+
 // One of `sharers` dies of `sms` multiprocessors on the current device. `name` is left to the caller.
 absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers) {
   size_t free_bytes = 0;
@@ -105,7 +118,11 @@ absl::StatusOr<std::vector<GpuInfo>> ListGpus() {
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const CudaOptions& options) {
-  ASSIGN_OR_RETURN(const int count, CountGpus());
+  const absl::StatusOr<int> counted = CountGpus();
+  if (!counted.ok())
+    return absl::UnavailableError(
+        absl::StrCat(counted.status().message(), "; without a GPU, use --dies cpu:2"));
+  const int count = *counted;
   for (const int device : options.devices) {
     if (device < count) continue;
     return absl::UnavailableError(absl::StrCat("there is no cuda:", device, ": this machine has ", count,
@@ -127,6 +144,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
       ASSIGN_OR_RETURN(streams.emplace_back(), cuda::CreateStream(device));
     }
     ASSIGN_OR_RETURN(DieInfo info, Measure(gpu, streams[0].sms, streams.size()));
+    if (options.managed && !info.can_page) RETURN_IF_ERROR(RequirePeers(device, options.devices));
     info.kind = options.partition ? DieKind::kPartition : DieKind::kCuda;
     for (cuda::DieStream& stream : streams) {
       info.name = options.partition

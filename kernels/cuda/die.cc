@@ -25,18 +25,6 @@ class DieGraph final : public Graph {
   cudaGraphExec_t executable_;
 };
 
-absl::Status Unsupported(const std::string& what) {
-  return absl::UnimplementedError(
-      absl::StrCat("the GPU kernels need ", what, "; run this model with --dies cpu:2"));
-}
-
-absl::Status CheckInput(const Input& input, int cols) {
-  if (input.kind == Input::kRmsNorm && cols > kMaxMatVecCols) {
-    return Unsupported(absl::StrCat("an embedding length of at most ", kMaxMatVecCols));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 Die::Die(int device, DieStream stream, DieInfo info)
@@ -117,7 +105,6 @@ absl::StatusOr<Memory> Die::AllocateWeights(size_t bytes, size_t resident_bytes)
   Memory memory = Own(address);
   managed_ = {memory.get(), bytes, resident_bytes, device_};
   if (info_.can_page) RETURN_IF_ERROR(Advise(*managed_));
-  RETURN_IF_ERROR(SettleWeights());
   return memory;
 }
 
@@ -134,19 +121,19 @@ absl::Status Die::Copy(void* to, const void* from, size_t bytes) {
 }
 
 absl::Status Die::Run(const Op& op, const Step& step) {
+  if (const char* lack = footprint().Lack(op))
+    return absl::UnimplementedError(absl::StrCat("the GPU kernels need ", lack));
   RETURN_IF_ERROR(std::visit([&](const auto& known) { return this->Enqueue(known, step); }, op));
   return TakeLaunchError();
 }
 
 absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) {
-  RETURN_IF_ERROR(CheckInput(op.input, op.targets[0].matrix.cols));
   if (!UsesMatVec(step.phase, step.rows)) return RunBatched(queue_, *blas_, op, step);
   LaunchMatVec(queue_, op, step, mailbox_);
   return absl::OkStatus();
 }
 
 absl::Status Die::Enqueue(const ExpertsUpOp& op, const Step& step) {
-  RETURN_IF_ERROR(CheckInput(op.input, op.gate.cols));
   if (!UsesMatVec(step.phase, step.rows)) return RunBatched(queue_, *blas_, op, step);
   LaunchMatVec(queue_, op, step);
   return absl::OkStatus();
@@ -159,17 +146,11 @@ absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) {
 }
 
 absl::Status Die::Enqueue(const AttentionOp& op, const Step& step) {
-  if (op.head_dim % 8 != 0) return Unsupported("attention heads whose length is a multiple of 8");
   LaunchAttention(queue_, op, step);
   return absl::OkStatus();
 }
 
 absl::Status Die::Enqueue(const DeltaOp& op, const Step& step) {
-  const int dim = op.head_dim;
-  if (dim < 4 || dim > kMaxDeltaHeadDim || (dim & (dim - 1)) != 0) {
-    return Unsupported(
-        absl::StrCat("a delta-rule state size that is a power of two from 4 to ", kMaxDeltaHeadDim));
-  }
   LaunchDelta(queue_, op, step);
   return absl::OkStatus();
 }

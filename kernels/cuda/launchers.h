@@ -30,7 +30,6 @@ cudaError_t CompiledArchitecture(int* architecture);
 void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles, const uint8_t* rows);
 
 // One row at a time. `mailbox` is read only if the op has a barrier.
-inline constexpr int kMaxMatVecCols = 8192;  // For a normed input, which is not cut into windows.
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox);
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step);
 void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox);
@@ -46,7 +45,6 @@ void LaunchExpertProduct(Queue& queue, const Matrix& matrix, const ExpertOrder& 
                          int pairs_per_input, float* out);
 void LaunchMix(Queue& queue, const ExpertsDownOp& op, int rows, const ExpertsDownScratch& scratch);
 
-inline constexpr int kMaxDeltaHeadDim = 128;
 void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);
 void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step);
 void LaunchCandidates(Queue& queue, const CandidatesOp& op, const Step& step);

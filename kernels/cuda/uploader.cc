@@ -1,6 +1,7 @@
 #include "kernels/cuda/uploader.h"
 
 #include <algorithm>
+#include <future>
 #include <thread>
 #include <vector>
 
@@ -18,10 +19,12 @@ void Gather(RowSource source, int64_t first, int64_t count, size_t row_bytes, ui
     const int64_t begin = count * index / threads;
     source(first + begin, count * (index + 1) / threads - begin, out + begin * row_bytes);
   };
-  std::vector<std::thread> helpers;
-  for (int64_t index = 1; index < threads; ++index) helpers.emplace_back(copy, index);
+  // A piece for which no thread can be started is copied here, by `get`.
+  std::vector<std::future<void>> helpers;
+  for (int64_t index = 1; index < threads; ++index)
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, copy, index));
   copy(0);
-  for (std::thread& helper : helpers) helper.join();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace

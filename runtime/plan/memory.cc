@@ -185,9 +185,7 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
     die.weight_bytes = bytes.weights;
     die.cache_bytes = bytes.caches;
     die.work_bytes = bytes.work + (info.kind == DieKind::kCpu ? bytes.host : 0);
-    for (const Comm comm : comms_) {
-      die.link_bytes = std::max(die.link_bytes, LinkBytes(comm, info.kind, plan.links, index));
-    }
+    die.link_bytes = comms_.empty() ? 0 : LinkBytes(comms_[0], info.kind, plan.links, index);
     die.overhead_bytes = info.overhead_bytes;
     die.capacity_bytes =
         config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;

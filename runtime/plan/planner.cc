@@ -10,6 +10,7 @@
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/status.h"
 #include "runtime/plan/cost.h"
+#include "runtime/plan/lower.h"
 #include "runtime/plan/memory.h"
 
 namespace tandem {
@@ -248,6 +249,20 @@ absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, con
   return best;
 }
 
+absl::Status CheckKernels(const ModelSpec& spec, const Machine& machine) {
+  Arrangement whole;
+  whole.stage_layers = {static_cast<int>(spec.layers.size())};
+  const Capacity least = {/*context=*/1, /*sequences=*/1, /*prefill_rows=*/1};
+  const std::vector<Program> programs = Lower(spec, Placement(spec, whole), least, *machine.footprint);
+  for (const Op& op : programs[0].decode) {
+    const char* lack = machine.footprint->Lack(op);
+    if (lack == nullptr) continue;
+    return absl::FailedPreconditionError(absl::StrCat("the kernels of ", machine.dies[0].name, " need ", lack,
+                                                      ", which this model lacks; run it with --dies cpu:2"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 int DefaultContext(const ModelSpec& spec) { return std::min(spec.context, kDefaultContextLimit); }
@@ -261,6 +276,7 @@ absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, co
   RETURN_IF_ERROR(Validate(config));
   RETURN_IF_ERROR(CheckMachine(config, machine));
   RETURN_IF_ERROR(CheckCache(spec, config));
+  RETURN_IF_ERROR(CheckKernels(spec, machine));
   RunConfig settled = config;
   settled.scheme = DieCount(config.dies) == 1 ? Scheme::kSingle : ImpliedScheme(config);
   if (settled.scheme == Scheme::kAuto) return PlanBestScheme(spec, config, machine);

@@ -26,7 +26,7 @@ struct DiePlan {
   size_t paged_bytes = 0;  // The part of the weights that stays in host memory, under --memory managed.
   size_t cache_bytes = 0;  // KV cache and recurrent state.
   size_t work_bytes = 0;
-  size_t link_bytes = 0;  // Enough for any transport of Plan::comms.
+  size_t link_bytes = 0;  // For the first transport of Plan::comms.
   size_t overhead_bytes = 0;
   size_t total_bytes = 0;     // All of these that are on the die.
   size_t capacity_bytes = 0;  // Its free memory, or --die-memory if that is less.

@@ -181,3 +181,9 @@ def test_a_run_takes_what_was_planned_and_is_refused_beyond_it(tandem, tiny_mode
     for field in ["weights_bytes", "cache_bytes"]:
         assert [die[field] for die in used] == [die[field] for die in planned]
     assert "The largest context that fits is --ctx " in tandem(*bench, "--ctx", 100000, status=1).stderr
+
+
+def test_shapes_that_gpus_cannot_run_are_refused_before_loading(tandem, tiny_model):
+    result = tandem("plan", tiny_model("qwen3", head_size=36), "--profile", "k80", status=1)
+    assert "a multiple of 8" in result.stderr
+    assert "--dies cpu:2" in result.stderr

@@ -1,0 +1,68 @@
+#include "kernels/base/watchdog.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <limits>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tandem {
+namespace {
+
+// Time is counted in the watcher's own naps, so that a suspended process does not die on waking.
+constexpr absl::Duration kTick = absl::Milliseconds(100);
+
+}  // namespace
+
+class Watchdog::Watcher {
+ public:
+  // Never destroyed, as its thread runs until the process ends.
+  static Watcher& Get() {
+    static auto* const watcher = new Watcher();
+    return *watcher;
+  }
+
+  void Add(Watchdog* dog) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    dogs_.push_back(dog);
+  }
+
+  void Remove(Watchdog* dog) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    dogs_.erase(std::find(dogs_.begin(), dogs_.end(), dog));
+  }
+
+ private:
+  Watcher() {
+    std::thread([this] {
+      for (;;) Tick();
+    }).detach();
+  }
+
+  void Tick() {
+    std::this_thread::sleep_for(absl::ToChronoMilliseconds(kTick));
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (Watchdog* dog : dogs_) {
+      if (--dog->ticks_left_ >= 0) continue;
+      std::fprintf(stderr, "error: %.*s: %.*s\n", static_cast<int>(dog->who_.size()), dog->who_.data(),
+                   static_cast<int>(dog->fault_.size()), dog->fault_.data());
+      std::_Exit(1);  // Destructors would wait for the driver too.
+    }
+  }
+
+  std::mutex mutex_;
+  std::vector<Watchdog*> dogs_;
+};
+
+Watchdog::Watchdog(absl::Duration limit, std::string_view who, std::string_view fault)
+    : ticks_left_(static_cast<int>(std::min<int64_t>(limit / kTick + 1, std::numeric_limits<int>::max()))),
+      who_(who),
+      fault_(fault) {
+  Watcher::Get().Add(this);
+}
+
+Watchdog::~Watchdog() { Watcher::Get().Remove(this); }
+
+}  // namespace tandem

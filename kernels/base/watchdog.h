@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string_view>
+
+#include "absl/time/time.h"
+
+namespace tandem {
+
+// Ends the process, with a message and status 1, if it is still alive after `limit`. It is the last resort
+// around calls into a driver, which cannot be cancelled; the thread that watches makes none itself.
+class Watchdog {
+ public:
+  // `who` and `fault` must outlive this. The fault ends with its remedy.
+  Watchdog(absl::Duration limit, std::string_view who, std::string_view fault);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+  static constexpr std::string_view kDriverHung =
+      "the driver does not answer; look for errors in dmesg and nvidia-smi";
+
+ private:
+  class Watcher;
+
+  int ticks_left_;
+  std::string_view who_;
+  std::string_view fault_;
+};
+
+}  // namespace tandem
