@@ -62,8 +62,10 @@ Json DescribeConfig(const RunConfig& config) {
 
 std::string DescribeDies(const EngineInfo& info) {
   const RunConfig& config = info.config;
-  std::string text = absl::StrCat(std::string(ToString(config.scheme)),
-                                  info.dies.size() > 1 ? " over " : " on ", ToString(config.dies));
+  const char* one =
+      config.dies.kind != DieKind::kPartition && DieCount(config.dies) > 1 ? " on the first of " : " on ";
+  std::string text = absl::StrCat(std::string(ToString(config.scheme)), info.dies.size() > 1 ? " over " : one,
+                                  ToString(config.dies));
   if (config.dies.kind != DieKind::kPartition) return text;
   return text + (info.dies.size() > 1 ? ", partitions of one GPU with no link between them"
                                       : ", one of a GPU's partitions");

@@ -52,8 +52,8 @@ Text FromUtf8(std::string_view bytes, bool marked) {
   while (!bytes.empty()) {
     const Utf8Character character = FirstCharacter(bytes);
     const bool valid = character.form == Utf8Character::kValid;
-    text +=
-        (valid ? character.code : kByteEscape + static_cast<unsigned char>(bytes[0])) | (marked ? kMark : 0);
+    const char32_t code = valid ? character.code : kByteEscape + static_cast<unsigned char>(bytes[0]);
+    text.push_back(marked ? code | kMark : code);
     bytes.remove_prefix(valid ? character.bytes : 1);
   }
   return text;
