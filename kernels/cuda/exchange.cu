@@ -19,6 +19,14 @@ TANDEM_DEVICE void AwaitCount(const Mailbox& mailbox, int barrier, const volatil
   __threadfence_system();
 }
 
+// One thread reads for the block: in host memory, every warp's read would cross the bus in turn.
+TANDEM_DEVICE uint32_t ReadCount(const volatile uint32_t& count) {
+  __shared__ uint32_t value;
+  if (threadIdx.x == 0) value = count;
+  __syncthreads();
+  return value;
+}
+
 // Orders all that the block has done before what any of its threads does next, for every observer.
 TANDEM_DEVICE void Publish() {
   __threadfence_system();
@@ -36,16 +44,16 @@ __global__ void __launch_bounds__(kThreads)
 
 // Block b of each die handles the same elements, and waits only for block b of the others.
 __global__ void __launch_bounds__(kThreads)
-    SumRows(float4* x, int fours, int barrier, Mailbox mailbox, BulkMailbox bulk) {
+    SumRows(float4* x, int floats, int barrier, Mailbox mailbox, BulkMailbox bulk) {
   AwaitPrevious();
   const int rank = mailbox.rank;
   const int slot_fours = bulk.slot_floats / 4;
   const auto count = [&](int owner, int sender) -> volatile uint32_t& {
     return bulk.counts[owner][sender * Mailbox::kMaxBlocks + blockIdx.x];
   };
-  uint32_t filled = count(rank, rank);
-  for (; fours > 0; fours -= slot_fours, x += slot_fours) {
-    const int size = min(fours, slot_fours);
+  uint32_t filled = ReadCount(count(rank, rank));
+  for (; floats > 0; floats -= bulk.slot_floats, x += slot_fours) {
+    const int size = min(CeilDiv(floats, 4), slot_fours);
     ++filled;
     const auto slot = [&](int owner, int sender) {
       const int index = static_cast<int>(filled % 2) * (mailbox.dies - 1) + sender - (sender > owner ? 1 : 0);
@@ -68,7 +76,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 2
       for (int die = 0; die < mailbox.dies; ++die)
         sum = sum + __ldcv((die == rank ? x : slot(rank, die)) + i);
-      x[i] = sum;
+      const int present = floats - 4 * i;  // The last four may reach past the end.
+      if (present >= 4) {
+        x[i] = sum;
+      } else {
+        x[i].x = sum.x;
+        if (present > 1) x[i].y = sum.y;
+        if (present > 2) x[i].z = sum.z;
+      }
     }
   }
 }
@@ -116,7 +131,7 @@ __global__ void __launch_bounds__(kThreads)
   AwaitPrevious();
   volatile Ring::Counts& mine = *(kSend ? ring.sender : ring.receiver);
   volatile Ring::Counts& theirs = *(kSend ? ring.receiver : ring.sender);
-  uint32_t count = mine.own[blockIdx.x];
+  uint32_t count = ReadCount(mine.own[blockIdx.x]);
   for (int first = 0; first < floats; first += ring.slot_floats) {
     ++count;
     if (threadIdx.x == 0) AwaitCount(mailbox, barrier, mine.other[blockIdx.x], kSend ? count - 2 : count);
@@ -172,9 +187,8 @@ void LaunchAllReduce(Queue& queue, const AllReduceOp& op, const Step& step, cons
   if (step.rows == 1) {
     Launch(queue, SumOneRow, {CeilDiv(op.width, kThreads), kThreads}, op, step.first_tag, mailbox);
   } else {
-    // Buffers are padded, so rounding up to four floats stays inside them.
-    Launch(queue, SumRows, {bulk.blocks, kThreads}, reinterpret_cast<float4*>(op.x),
-           CeilDiv(step.rows * op.width, 4), op.barrier, mailbox, bulk);
+    Launch(queue, SumRows, {bulk.blocks, kThreads}, reinterpret_cast<float4*>(op.x), step.rows * op.width,
+           op.barrier, mailbox, bulk);
   }
 }
 

@@ -24,7 +24,8 @@ const EngineCase& EvenCase() {
   static const EngineCase even = [] {
     EngineCase test{"even", TinyModel("qwen35moe")};
     TinyModel& m = test.model;
-    m.width = 64, m.heads = 12, m.kv_heads = 6, m.key_heads = 6, m.value_heads = 12, m.state_dim = 64;
+    // A GPU pads rows to 256 columns.
+    m.width = 256, m.heads = 12, m.kv_heads = 6, m.key_heads = 6, m.value_heads = 12, m.state_dim = 64;
     m.experts = 4, m.expert_ffn = 1536, m.shared_ffn = 1536, m.mtp = true;
     test.tokens = 256;
     return test;
