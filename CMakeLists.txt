@@ -36,6 +36,17 @@ function(tandem_library name)
   target_link_libraries(tandem_${name} PUBLIC ${ARG_LINKS})
 endfunction()
 
+# Builds a text file into `target`, as `std::string_view tandem::FUNCTION()`, which its user declares.
+function(tandem_embed target function file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} text)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${function}.cc)
+  file(WRITE ${source}.new "#include <string_view>\nnamespace tandem {\n"
+    "std::string_view ${function}() { return R\"embedded(${text})embedded\"; }\n}\n")
+  configure_file(${source}.new ${source} COPYONLY)
+  target_sources(${target} PRIVATE ${source})
+endfunction()
+
 add_subdirectory(kernels)
 add_subdirectory(comm)
 add_subdirectory(models)

@@ -67,6 +67,9 @@ class Backend {
   // Results repeat bit for bit.
   virtual absl::Status Run(const Op& op, const Step& step) = 0;
 
+  // Writes the die's clock, as in OpTimes, to die memory once the work before has ended.
+  virtual absl::Status Stamp(uint64_t* time) = 0;
+
   // Records what `enqueue` queues, without running it. Unimplemented on dies that have no graphs.
   virtual absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) = 0;
 

@@ -26,6 +26,13 @@ struct RowInfo {
   int32_t position;
 };
 
+// When an op ran, in nanoseconds of its die's own clock, which may tick coarsely. An op with a folded
+// all-reduce ends when its last part has been sent: the exchange lasts from then to the next op's begin.
+struct OpTimes {
+  uint64_t begin;
+  uint64_t end;
+};
+
 // What changes from one token to the next is read from die memory, so a captured graph is never patched.
 struct Step {
   Phase phase = Phase::kDecode;
@@ -33,6 +40,7 @@ struct Step {
   const RowInfo* row_info = nullptr;    // [rows].
   const uint32_t* first_tag = nullptr;  // Numbers this step's exchanges; see kernels/mailbox.h.
   std::byte* scratch = nullptr;         // Footprint::ScratchBytes of the op; holds nothing between ops.
+  OpTimes* times = nullptr;             // In die memory. If set, Backend::Run fills it in; in decode only.
 };
 
 // `count` matrices (one per expert) of [rows = outputs][cols = inputs], in the backend's own layout.

@@ -1,5 +1,9 @@
 tandem_library(convert SOURCES convert/*.cc LINKS tandem_formats tandem_quant)
-tandem_library(commands SOURCES commands/*.cc LINKS tandem_runtime tandem_text tandem_convert CLI11::CLI11)
+add_subdirectory(report)
+add_subdirectory(probe)
+add_subdirectory(serve)
+tandem_library(commands SOURCES commands/*.cc
+  LINKS tandem_runtime tandem_text tandem_convert tandem_report tandem_probe tandem_serve CLI11::CLI11)
 target_compile_definitions(tandem_commands PUBLIC TANDEM_VERSION="${PROJECT_VERSION}")
 
 add_executable(tandem main.cc)

@@ -25,12 +25,17 @@ namespace {
 std::vector<std::unique_ptr<Command>> AllCommands() {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(MakeRunCommand());
+  commands.push_back(MakeServeCommand());
+  commands.push_back(MakeAbCommand());
+  commands.push_back(MakeProbeCommand());
+  commands.push_back(MakeReportCommand());
   commands.push_back(MakeBenchCommand());
   commands.push_back(MakePlanCommand());
   commands.push_back(MakeScoreCommand());
   commands.push_back(MakeTokenizeCommand());
   commands.push_back(MakeConvertCommand());
   commands.push_back(MakeSynthCommand());
+  commands.erase(std::remove(commands.begin(), commands.end(), nullptr), commands.end());
   return commands;
 }
 

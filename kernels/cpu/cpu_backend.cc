@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <variant>
 #include <vector>
@@ -119,6 +120,11 @@ class CpuBackend final : public Backend {
   absl::Status Run(const Op& op, const Step& step) override {
     const Context context = {*build_.kernels, pool_, math_, step};
     return std::visit([&](const auto& typed) { return cpu::Run(typed, context); }, op);
+  }
+
+  absl::Status Stamp(uint64_t* time) override {
+    *time = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> /*enqueue*/) override {

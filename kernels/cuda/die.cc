@@ -40,6 +40,7 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   // What counts is the code, not the card: older code that was compiled on the fly lacks these.
   int architecture = 0;
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
+  if (options.kepler) architecture = 37;
   die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
   if (options.managed) die->managed_.emplace();
   die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000;
@@ -163,6 +164,11 @@ absl::Status Die::Enqueue(const ClearOp& op, const Step& step) {
 absl::Status Die::Enqueue(const CandidatesOp& op, const Step& step) {
   LaunchCandidates(queue_, op, step);
   return absl::OkStatus();
+}
+
+absl::Status Die::Stamp(uint64_t* time) {
+  LaunchStamp(queue_, time);
+  return TakeLaunchError();
 }
 
 absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Status()> enqueue) {

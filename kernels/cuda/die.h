@@ -33,6 +33,7 @@ class Die final : public Backend {
   absl::Status LoadMatrix(const Matrix& matrix, RowSource source) override;
   absl::Status Copy(void* to, const void* from, size_t bytes) override;
   absl::Status Run(const Op& op, const Step& step) override;
+  absl::Status Stamp(uint64_t* time) override;
   absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) override;
   absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) override;
 

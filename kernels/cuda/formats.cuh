@@ -256,16 +256,21 @@ struct Slab {
   typename Type::Side side;
 };
 
-// A lane's part of a quantised slab, in registers.
+// A lane's part of a quantised slab, in registers. The matvec uses only the constants, `table`, `side`,
+// the Load of one slab, and Codes.
 template <typename Type>
 struct Packed {
   static constexpr bool kQuantized = true;
   static constexpr int kBits = Type::kBits;
   static constexpr int kZero = Type::kZero;
   static constexpr int kWindow = WindowCodes(kBits);
+  static constexpr int kStepBits = kBits;  // Column c's code comes shifted up by c % kWindow * kStepBits.
+  static constexpr int kTableWords = 0;    // Of a table that Codes looks up, at Table().
   using Source = Type;
   using Side = typename Type::Side;
 
+  static TANDEM_DEVICE const uint32_t* Table() { return nullptr; }
+  const uint32_t* table = Table();  // A kernel may point this at a copy in shared memory.
   uint32_t words[4 * kBits];
   typename Side::Loaded side;
 
@@ -299,6 +304,11 @@ struct Packed {
     return __uint_as_float(window & ((1U << kBits) - 1) << Shift(col));
   }
   static TANDEM_DEVICE int Shift(int col) { return col % kWindow * kBits; }
+
+  // The Tiny codes of four columns from `col` on.
+  TANDEM_DEVICE float4 Codes(int row, int col) const {
+    return {Tiny(row, col), Tiny(row, col + 1), Tiny(row, col + 2), Tiny(row, col + 3)};
+  }
 
   // Four weights from `col` on, of the lane's upper or lower row.
   TANDEM_DEVICE float4 Weights(int row, int col) const {

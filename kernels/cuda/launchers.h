@@ -49,6 +49,8 @@ void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);
 void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step);
 void LaunchCandidates(Queue& queue, const CandidatesOp& op, const Step& step);
 
+void LaunchStamp(Queue& queue, uint64_t* time);
+
 // Loading a kernel may wait for running ones, so those below are loaded before any die waits.
 cudaError_t LoadExchangeKernels();
 void LaunchAllReduce(Queue& queue, const AllReduceOp& op, const Step& step, const Mailbox& mailbox,

@@ -35,7 +35,7 @@ def log_softmax(logits):
 
 def test_help_has_examples_and_every_flag_is_documented(tandem, request):
     assert re.fullmatch(r"tandem \d+\.\d+\.\d+\n", tandem("--version").stdout)
-    manual = (request.path.parents[2] / "docs" / "commands.md").read_text()
+    manual = "".join(page.read_text() for page in (request.path.parents[2] / "docs").glob("*.md"))
     commands = re.findall(r"^  ([a-z]+)  ", tandem("--help").stdout, re.M)
     assert {"run", "bench", "score", "tokenize"} <= set(commands)
     for command in commands:

@@ -82,6 +82,10 @@ class Command {
 
 // Each is defined in the file of its name, and listed in main.cc.
 std::unique_ptr<Command> MakeRunCommand();
+std::unique_ptr<Command> MakeServeCommand();
+std::unique_ptr<Command> MakeAbCommand();
+std::unique_ptr<Command> MakeProbeCommand();
+std::unique_ptr<Command> MakeReportCommand();
 std::unique_ptr<Command> MakeBenchCommand();
 std::unique_ptr<Command> MakePlanCommand();
 std::unique_ptr<Command> MakeScoreCommand();

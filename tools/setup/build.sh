@@ -3,11 +3,11 @@
 
 need_build_packages() {
   need_packages ca-certificates ccache cmake g++ ninja-build pkg-config \
-    libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev \
-    nlohmann-json3-dev
+    libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev \
+    nlohmann-json3-dev prometheus-cpp-dev
 }
 
-need_test_packages() { need_packages libgmock-dev libgtest-dev; }
+need_test_packages() { need_packages chromium libgmock-dev libgtest-dev; }
 
 # configure FOLDER CMAKE_OPTION...: starts FOLDER's configuration afresh if the options or compiler
 # variables have changed, since CMake can neither change compilers nor forget an option.

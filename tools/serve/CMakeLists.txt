@@ -1,0 +1,1 @@
+add_library(tandem_serve INTERFACE)
