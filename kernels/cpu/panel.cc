@@ -107,7 +107,7 @@ RowPacker PackerOf(DType type) {
     case DType::kF16:
     case DType::kBF16:
       return PackFloatRow<2>;
-    case DType::kF32:
+    default:
       break;
   }
   return PackFloatRow<4>;

@@ -64,9 +64,7 @@ constexpr BlockFormat FormatOf(DType type) {
       return {5, 0, Scaling::kScaleAndMin};
     case DType::kQ6_K:
       return {6, 32, Scaling::kPerHalf};
-    case DType::kF32:
-    case DType::kF16:
-    case DType::kBF16:
+    default:
       break;
   }
   return {};

@@ -395,6 +395,8 @@ __host__ __device__ __forceinline__ void WithFormat(DType type, Visit visit) {
       return visit(Tag<Packed<Q5K>>());
     case DType::kQ6_K:
       return visit(Tag<Packed<Q6K>>());
+    default:
+      return;
   }
 }
 

@@ -1,4 +1,5 @@
 // Each block decoder walks one scale group at a time, so its inner loop has a fixed length and vectorises.
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/base/half.h"
@@ -105,6 +106,8 @@ void DequantizeRow(DType type, const uint8_t* row, int64_t count, float* out) {
       return DecodeBlocks<DType::kQ5_K, DecodeAffineK<true>>(row, count, out);
     case DType::kQ6_K:
       return DecodeBlocks<DType::kQ6_K, DecodeQ6_K>(row, count, out);
+    default:
+      std::abort();
   }
 }
 

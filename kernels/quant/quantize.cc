@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/base/half.h"
@@ -179,6 +180,8 @@ void QuantizeRow(DType type, const float* values, int64_t count, uint8_t* row) {
       return EncodeBlocks<DType::kQ5_K, EncodeAffineK<true>>(values, count, row);
     case DType::kQ6_K:
       return EncodeBlocks<DType::kQ6_K, EncodeQ6_K>(values, count, row);
+    default:
+      std::abort();
   }
 }
 

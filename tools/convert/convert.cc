@@ -54,8 +54,11 @@ DType TypeFor(const Tensor& tensor, DType wanted) {
 
 void LabelFileType(DType type, Metadata& metadata) {
   constexpr std::pair<DType, int64_t> kFileTypes[] = {
-      {DType::kF32, 0},   {DType::kF16, 1},   {DType::kQ4_0, 2},  {DType::kQ8_0, 7}, {DType::kQ3_K, 11},
-      {DType::kQ4_K, 14}, {DType::kQ5_K, 16}, {DType::kQ6_K, 18}, {DType::kBF16, 32}};
+      {DType::kF32, 0},     {DType::kF16, 1},      {DType::kQ4_0, 2},   {DType::kQ8_0, 7},
+      {DType::kQ3_K, 11},   {DType::kQ4_K, 14},    {DType::kQ5_K, 16},  {DType::kQ6_K, 18},
+      {DType::kBF16, 32},   {DType::kQ2_K, 10},    {DType::kQ4_1, 3},   {DType::kQ5_0, 8},
+      {DType::kQ5_1, 9},    {DType::kIQ3_XXS, 23}, {DType::kIQ3_S, 26}, {DType::kIQ4_XS, 30},
+      {DType::kIQ4_NL, 25}, {DType::kMXFP4, 38}};
   static_assert(std::size(kFileTypes) == std::size(kDTypes));
   for (const auto& [listed, id] : kFileTypes) {
     if (listed == type) metadata.Set("general.file_type", id);

@@ -190,7 +190,7 @@ inline StripKernel KernelFor(const Product& product) {
       return MultiplyFloats<DType::kF16>;
     case DType::kBF16:
       return MultiplyFloats<DType::kBF16>;
-    case DType::kF32:
+    default:
       break;
   }
   return MultiplyFloats<DType::kF32>;
