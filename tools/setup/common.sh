@@ -38,19 +38,27 @@ need_packages() {
     fail "could not install the packages; $remedy"
 }
 
-# provide FOLDER RECIPE COMMAND...: unless FOLDER was completed from this RECIPE (any text that changes
-# when its contents should), empties it and runs `COMMAND... FOLDER`. The stamp is written last, so an
-# interrupted run is redone, and a lock keeps two runs from filling one folder. In a condition
-# `set -e` is off, so there COMMAND must stop with `fail`.
-provide() {
-  local folder=$1 recipe=$2 stamp=$1/.complete
-  shift 2
+# once FOLDER STAMP RECIPE COMMAND...: runs COMMAND unless FOLDER/STAMP holds this RECIPE (any text that
+# changes when the folder's contents should). The stamp is written last, so an interrupted run is redone,
+# and a lock keeps two runs from filling one folder. In a condition `set -e` is off, so there COMMAND must
+# stop with `fail`.
+once() {
+  local folder=$1 stamp=$1/$2 recipe=$3
+  shift 3
   mkdir -p "$(dirname "$folder")"
   (
     flock -w 3600 9 || fail "another set-up has held $folder.lock for an hour; stop it and try again"
     [[ -f $stamp && $(<"$stamp") == "$recipe" ]] && exit
-    rm -rf "$stamp" "$folder"
-    "$@" "$folder"
+    rm -f "$stamp"
+    "$@"
     printf '%s\n' "$recipe" >"$stamp"
   ) 9>"$folder.lock"
 }
+
+afresh() {
+  rm -rf "${*: -1}"
+  "$@"
+}
+
+# provide FOLDER RECIPE COMMAND...: once for each RECIPE, empties FOLDER and runs `COMMAND... FOLDER`.
+provide() { once "$1" .complete "$2" afresh "${@:3}" "$1"; }
