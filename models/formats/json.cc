@@ -18,12 +18,18 @@ absl::StatusOr<JsonView> JsonView::Parse(std::string_view text, const std::strin
   if (text.size() > kMaxTextFileBytes) {
     return Damaged(source, "has more JSON than the limit of " + HumanBytes(kMaxTextFileBytes));
   }
+  absl::StatusOr<JsonView> view = ParseAnySize(text);
+  return view.ok() ? view : Damaged(source, std::string(view.status().message()));
+}
+
+absl::StatusOr<JsonView> JsonView::ParseAnySize(std::string_view text) {
   try {
     return JsonView(std::make_shared<const nlohmann::json>(nlohmann::json::parse(text)));
   } catch (const nlohmann::json::parse_error& error) {
-    return Damaged(source, absl::StrCat("is cut short or is not valid JSON (at byte ", error.byte, ")"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("is cut short or is not valid JSON (at byte ", error.byte, ")"));
   } catch (const nlohmann::json::exception&) {
-    return Damaged(source, "has a number that is out of range");
+    return absl::InvalidArgumentError("has a number that is out of range");
   }
 }
 
@@ -39,6 +45,10 @@ absl::StatusOr<JsonView> JsonView::Read(const std::string& path, bool optional) 
 JsonView JsonView::Child(const nlohmann::json& child) const { return JsonView({node_, &child}); }
 
 bool JsonView::IsNull() const { return node_ == nullptr || node_->is_null(); }
+
+bool JsonView::IsObject() const { return !IsNull() && node_->is_object(); }
+
+bool JsonView::IsArray() const { return !IsNull() && node_->is_array(); }
 
 JsonView JsonView::operator[](const std::string& key) const {
   if (IsNull()) return {};

@@ -22,10 +22,16 @@ class JsonView {
   // `source` names the text in errors.
   static absl::StatusOr<JsonView> Parse(std::string_view text, const std::string& source);
 
+  // For text of any size. The error says only what is wrong, as in "is not valid JSON", for the caller to
+  // word.
+  static absl::StatusOr<JsonView> ParseAnySize(std::string_view text);
+
   // An optional file that does not exist is null.
   static absl::StatusOr<JsonView> Read(const std::string& path, bool optional = false);
 
   bool IsNull() const;
+  bool IsObject() const;
+  bool IsArray() const;
   JsonView operator[](const std::string& key) const;
   JsonView Or(const JsonView& other) const { return IsNull() ? other : *this; }
 

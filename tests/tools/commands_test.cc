@@ -12,8 +12,8 @@
 #include "tools/commands/command.h"
 #include "tools/commands/generator.h"
 #include "tools/commands/score_card.h"
-#include "tools/commands/statistics.h"
 #include "tools/commands/throughput.h"
+#include "tools/report/statistics.h"
 
 namespace tandem {
 namespace {

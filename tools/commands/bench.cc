@@ -9,9 +9,9 @@
 #include "tools/commands/command.h"
 #include "tools/commands/destination.h"
 #include "tools/commands/model_flags.h"
-#include "tools/commands/provenance.h"
-#include "tools/commands/statistics.h"
 #include "tools/commands/throughput.h"
+#include "tools/report/provenance.h"
+#include "tools/report/statistics.h"
 
 namespace tandem {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
-#include "tools/commands/provenance.h"
-#include "tools/commands/statistics.h"
+#include "tools/report/provenance.h"
+#include "tools/report/statistics.h"
 
 namespace tandem {
 namespace {

@@ -14,7 +14,7 @@
 #include "tools/commands/command.h"
 #include "tools/commands/destination.h"
 #include "tools/commands/model_flags.h"
-#include "tools/commands/provenance.h"
+#include "tools/report/provenance.h"
 
 namespace tandem {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "tools/commands/statistics.h"
+#include "tools/report/statistics.h"
 
 namespace tandem {
 namespace {

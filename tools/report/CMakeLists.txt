@@ -1,1 +1,2 @@
-add_library(tandem_report INTERFACE)
+tandem_library(report SOURCES *.cc LINKS tandem_runtime tandem_text)
+target_compile_definitions(tandem_report PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-#include "tools/commands/provenance.h"
+#include "tools/report/provenance.h"
 
 #include <fstream>
 #include <map>
@@ -14,8 +14,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json DescribeHardware(const EngineInfo& info) {
-  Json hardware = {{"summary", DescribeDies(info)}, {"processors", std::thread::hardware_concurrency()}};
+Json DescribeHardware(const std::string& summary) {
+  Json hardware = {{"summary", summary}, {"processors", std::thread::hardware_concurrency()}};
   std::ifstream processors("/proc/cpuinfo");
   for (std::string line; std::getline(processors, line);) {
     if (!absl::StartsWith(line, "model name")) continue;
@@ -38,6 +38,8 @@ Json DescribeWeights(const std::string& model, const Checkpoint& checkpoint) {
           {"bytes_by_type", bytes_by_type}};
 }
 
+}  // namespace
+
 Json DescribeConfig(const RunConfig& config) {
   Json json = {{"dies", ToString(config.dies)},
                {"scheme", ToString(config.scheme)},
@@ -58,8 +60,6 @@ Json DescribeConfig(const RunConfig& config) {
   return json;
 }
 
-}  // namespace
-
 std::string DescribeDies(const EngineInfo& info) {
   const RunConfig& config = info.config;
   const char* one =
@@ -71,24 +71,31 @@ std::string DescribeDies(const EngineInfo& info) {
                                       : ", one of a GPU's partitions");
 }
 
-Json StartReport(const std::string& format, const std::string& model, const Checkpoint& checkpoint,
-                 const EngineInfo& info) {
-  Json dies = Json::array();
-  for (const DieUsage& usage : info.dies) {
-    dies.push_back({{"name", usage.die.name},
-                    {"kind", ToString(usage.die.kind)},
-                    {"weights_bytes", usage.weight_bytes},
-                    {"cache_bytes", usage.cache_bytes},
-                    {"work_bytes", usage.work_bytes},
-                    {"total_bytes", usage.total_bytes}});
-  }
+Json StartReport(const std::string& format, const std::string& summary, const std::vector<DieInfo>& dies) {
   Json report = {{"format", format},
                  {"version", 1},
                  {"program_version", TANDEM_VERSION},
-                 {"model", DescribeWeights(model, checkpoint)},
-                 {"config", DescribeConfig(info.config)},
-                 {"hardware", DescribeHardware(info)},
-                 {"dies", dies}};
+                 {"hardware", DescribeHardware(summary)},
+                 {"dies", Json::array()}};
+  for (const DieInfo& die : dies)
+    report["dies"].push_back({{"name", die.name}, {"kind", ToString(die.kind)}});
+  return report;
+}
+
+Json StartReport(const std::string& format, const std::string& model, const Checkpoint& checkpoint,
+                 const EngineInfo& info) {
+  std::vector<DieInfo> dies;
+  for (const DieUsage& usage : info.dies) dies.push_back(usage.die);
+  Json report = StartReport(format, DescribeDies(info), dies);
+  for (size_t index = 0; index < dies.size(); ++index) {
+    const DieUsage& usage = info.dies[index];
+    report["dies"][index].update({{"weights_bytes", usage.weight_bytes},
+                                  {"cache_bytes", usage.cache_bytes},
+                                  {"work_bytes", usage.work_bytes},
+                                  {"total_bytes", usage.total_bytes}});
+  }
+  report["model"] = DescribeWeights(model, checkpoint);
+  report["config"] = DescribeConfig(info.config);
   if (!info.route.empty()) report["route"] = info.route;
   if (info.migration_ms) report["migration_ms"] = *info.migration_ms;
   return report;
