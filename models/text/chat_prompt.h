@@ -1,0 +1,30 @@
+// All that answering a chat request needs: the prompt, and how to read the reply.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "models/text/chat_template.h"
+#include "models/text/reply_parser.h"
+
+namespace tandem {
+
+struct ChatPrompt {
+  std::vector<Token> tokens;
+  // How many of them later prompts are likely to share: the next turn's, and another chat's with the same
+  // system message and tools. Ascending. For Request::snapshot_at.
+  std::vector<int> snapshot_at;
+  ReplyFormat reply;  // Without stop strings.
+};
+
+// `request` is as ChatTemplate takes it, and `tool_choice` is read too:
+//   "auto" or absent                        the model decides
+//   "none"                                  the tools are left out of the prompt
+//   "required"                              the prompt ends with the opening of a call, without thinking
+//   {type: "function", function: {name}}    likewise, of a call to that tool
+// Every error is InvalidArgument, and names the field at fault.
+absl::StatusOr<ChatPrompt> PrepareChat(const ChatTemplate& chat, const Tokenizer& tokenizer,
+                                       const nlohmann::ordered_json& request);
+
+}  // namespace tandem

@@ -1,0 +1,64 @@
+// Takes a reply's text apart as it arrives: reasoning, content and tool calls.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/text/reply_tools.h"
+
+namespace tandem {
+
+// What to look for in a reply. The default suits a plain completion; PrepareChat (chat_prompt.h) gives a
+// chat's, to which the caller adds `stop`.
+struct ReplyFormat {
+  // Whether a <think> at the start of the reply opens reasoning.
+  bool may_think = false;
+  // Whether the prompt has opened it already.
+  bool starts_thinking = false;
+  // Only calls to these count. With none, tool tags are text.
+  ToolSchemas tools;
+  // The start of the reply that the prompt already holds, which forces a call.
+  std::string opening;
+  // The reply ends before the first of these to be complete, wherever it is: also in reasoning or in a call.
+  // One that is empty or not valid UTF-8 never matches.
+  std::vector<std::string> stop;
+};
+
+// A reply, or a further piece of one. Every string is valid UTF-8.
+struct ReplyParts {
+  std::string reasoning;
+  std::string content;
+  std::vector<ToolCall> tool_calls;  // Each comes whole, once its end has shown it to be well formed.
+
+  bool empty() const { return reasoning.empty() && content.empty() && tool_calls.empty(); }
+  void Append(ReplyParts piece);
+};
+
+// However the text is cut into pushes, the pieces join to the same reply. Only markup and the line breaks
+// around it are dropped: a call that is cut off, malformed or to an unknown tool is content, tags and all.
+// Takes time linear in the text, times the number of stop strings.
+class ReplyParser {
+ public:
+  explicit ReplyParser(ReplyFormat format);
+  ReplyParser(ReplyParser&&) noexcept;
+  ReplyParser& operator=(ReplyParser&&) noexcept;
+  ~ReplyParser();
+
+  // Takes any bytes, such as Tokenizer::Bytes of a token, and returns what they settle. The start of a
+  // character, a tag or a stop string is held back; bytes that belong to no character become U+FFFD.
+  ReplyParts Push(std::string_view bytes);
+
+  // Whether a stop string has come. Later text is ignored; Finish must still be called.
+  bool stopped() const;
+
+  // Ends the reply, and returns what was held back. That may complete a stop string or a call.
+  ReplyParts Finish();
+
+ private:
+  struct Stages;
+  std::unique_ptr<Stages> stages_;
+};
+
+}  // namespace tandem

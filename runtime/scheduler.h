@@ -1,0 +1,154 @@
+// Serves many requests at once from one Engine, on a thread of its own. See docs/scheduler.md.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "runtime/engine.h"
+#include "runtime/sampler.h"
+
+namespace tandem {
+
+struct Request {
+  static constexpr int kMaxTopLogprobs = 20;
+
+  std::vector<Token> prompt;
+  SamplerConfig sampler;
+  int max_tokens = std::numeric_limits<int>::max();  // 0 ends the request without running it.
+  std::vector<Token> end_tokens;                     // Empty to ignore the end of generation.
+  bool logprobs = false;
+  int top_logprobs = 0;  // Only with `logprobs`.
+  // Lengths of the prompt's prefixes that later prompts are likely to share: ChatPrompt::snapshot_at.
+  std::vector<int> snapshot_at;
+};
+
+// By the model's own distribution, before the sampler changes it.
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+struct TokenEvent {
+  Token token = 0;
+  bool is_end = false;  // One of the request's end tokens, and so its last.
+  int index = 0;        // In the reply, from 0.
+  int position = 0;     // In the sequence: the prompt's length plus `index`.
+  // Since the request's previous token; for the first, since Submit, so with queueing and the prompt.
+  double latency_ms = 0;
+  std::optional<float> logprob;
+  std::vector<TokenLogprob> top_logprobs;  // Best first.
+  // The decode step that gave this token, which other requests may share. Never null, and valid during the
+  // call. It has no dies unless the engine is recording.
+  const StepTrace* trace = nullptr;
+};
+
+struct Outcome {
+  enum class Reason : uint8_t {
+    kEndToken,
+    kStopped,  // By the listener.
+    kTokenLimit,
+    kContextFull,
+    kCancelled,
+    kShutdown,
+    kFailed,
+  };
+  static constexpr size_t kReasons = static_cast<size_t>(Reason::kFailed) + 1;
+
+  Reason reason = Reason::kFailed;
+  absl::Status error;  // Why, under kFailed.
+  int prompt_tokens = 0;
+  int cached_tokens = 0;     // Those of the prompt that were reused, not computed.
+  int generated_tokens = 0;  // With the end token.
+  double queue_ms = 0;       // From Submit until it had a sequence.
+  double prompt_ms = 0;      // From then to the first token.
+  double decode_ms = 0;      // From the first token to the last.
+};
+
+// Called on the scheduler's thread, between two steps of all requests, so neither may wait or throw: hand
+// the event to another thread. They may call Submit, Cancel and statistics. Either may be empty.
+struct Listener {
+  // Each token, also an end token. Returning false ends the request at once.
+  std::function<bool(const TokenEvent&)> on_token;
+  // Last, and exactly once for each request that Submit accepted.
+  std::function<void(const Outcome&)> on_end;
+};
+
+struct SchedulerOptions {
+  int queue = 64;  // Requests that may wait while all sequences are busy.
+  // Host memory for snapshots of recurrent state, and the tokens between those that no request asked for.
+  size_t snapshot_bytes = size_t{2} << 30;
+  int snapshot_interval = 2048;
+  // Which tokens of a prompt the sampler's penalties spare: Tokenizer::IsControl, since a penalty on the
+  // template's own tokens keeps a model from ending its turn. May be empty.
+  std::function<bool(Token)> spared_by_penalties;
+};
+
+struct SchedulerStatistics {
+  int queued = 0;   // Waiting for a sequence.
+  int running = 0;  // In prefill or decode.
+  int snapshots = 0;
+  size_t snapshot_bytes = 0;
+
+  // The rest count from the start. They include a request before its on_end is called.
+  uint64_t accepted = 0;
+  uint64_t refused = 0;                                // Because the queue was full.
+  std::array<uint64_t, Outcome::kReasons> ended = {};  // By reason.
+  uint64_t prompt_tokens = 0;                          // Of the requests that began to run.
+  uint64_t cached_tokens = 0;                          // Of those.
+  uint64_t cache_hits = 0;                             // Requests with a cached token.
+  uint64_t generated_tokens = 0;
+  uint64_t decode_steps = 0;
+  uint64_t decode_rows = 0;  // Summed over the steps.
+  double decode_ms = 0;
+  double prefill_ms = 0;
+
+  // Summed over decode steps, for each die. Zero unless the engine is recording.
+  struct Die {
+    double compute_ms = 0;
+    double transfer_ms = 0;
+    double wait_ms = 0;
+  };
+  std::vector<Die> dies;
+};
+
+// Requests get the engine's sequences in order of arrival. All methods are safe from any thread, and only
+// Shutdown waits for the engine.
+class Scheduler {
+ public:
+  using RequestId = uint64_t;  // Never 0.
+
+  static absl::StatusOr<std::unique_ptr<Scheduler>> Start(std::unique_ptr<Engine> engine,
+                                                          SchedulerOptions options = {});
+  virtual ~Scheduler() = default;  // Shuts down.
+
+  virtual const EngineInfo& info() const = 0;
+
+  // The listener may be called before this returns, and never if it returns an error:
+  //   kInvalidArgument    an empty prompt, a token outside the vocabulary, or a setting out of range
+  //   kOutOfRange         a prompt longer than the context: "the maximum context length is N tokens, but
+  //                       the prompt has M; ..."
+  //   kResourceExhausted  the queue is full
+  //   kUnavailable        a die has failed, or Shutdown was called
+  virtual absl::StatusOr<RequestId> Submit(Request request, Listener listener) = 0;
+
+  // The request ends as kCancelled within one token or chunk, unless it has ended already.
+  virtual void Cancel(RequestId id) = 0;
+
+  // Refuses new requests and ends open ones as kShutdown, within one token or chunk. Returns once every
+  // listener has been told. May be called again, but not from a listener.
+  virtual void Shutdown() = 0;
+
+  // The error of the die that has failed, if one has. All open requests then end as kFailed.
+  virtual absl::Status failure() const = 0;
+
+  virtual SchedulerStatistics statistics() const = 0;
+};
+
+}  // namespace tandem
