@@ -1,6 +1,7 @@
 #include "runtime/config.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -43,6 +44,7 @@ constexpr Name<Math> kMaths[] = {{Math::kFast, "fast"}, {Math::kExact, "exact"}}
 constexpr Name<DType> kCacheTypes[] = {{DType::kF16, "f16"}, {DType::kQ8_0, "q8_0"}, {DType::kF32, "f32"}};
 constexpr Name<MemoryKind> kMemoryKinds[] = {{MemoryKind::kDevice, "device"},
                                              {MemoryKind::kManaged, "managed"}};
+constexpr Name<KernelSet> kKernelSets[] = {{KernelSet::kAuto, "auto"}, {KernelSet::kKepler, "kepler"}};
 constexpr Name<DieKind> kDieKinds[] = {
     {DieKind::kCpu, "cpu"}, {DieKind::kCuda, "cuda"}, {DieKind::kPartition, "partition"}};
 
@@ -159,61 +161,106 @@ std::string ParseDies(const std::string& text, DieSelection& field) {
   return "";
 }
 
-struct Option {
-  EngineOption description;
-  std::string (*parse)(const std::string& text, RunConfig& config);
-};
+std::string ParsePath(const std::string& text, std::string& field) {
+  if (text.empty()) return "a file's path";
+  field = text;
+  return "";
+}
 
-constexpr Option kOptions[] = {
-    {{"dies", "auto; cuda:0,1 (GPUs); split:0[:SMS] (two partitions of one GPU); cpu:N (host dies)"},
-     [](const std::string& text, RunConfig& config) { return ParseDies(text, config.dies); }},
-    {{"scheme",
-      "auto; tp (every layer cut over a group of dies); stream (each of two dies also computes with the "
-      "other's weights); layer (whole layers, in stages); single (the first die alone)"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kSchemes, config.scheme); }},
-    {{"comm",
-      "auto; peer (direct writes between dies); nccl (NCCL's all-reduce); nccl-sendrecv (its grouped send "
-      "and receive); copy (peer copies and events); host (through host memory)"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kComms, config.comm); }},
-    {{"graphs", "auto; whole (one CUDA graph per token); fragments (one between barriers); off"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kGraphs, config.graphs); }},
-    {{"tp-size",
-      "Dies per tensor-parallel group; groups form a pipeline. Default: 2 for an even number, else all"},
-     [](const std::string& text, RunConfig& config) {
-       return ParseCount(text, 1, kMaxDies, config.tp_size);
-     }},
-    {{"layer-split", "Each stage's share of the layers, as 3,1. Default: by free memory"},
-     [](const std::string& text, RunConfig& config) { return ParseLayerSplit(text, config.layer_split); }},
-    {{"stream-share", "auto; or the fraction of rows that the helping die computes, 0 to 1"},
-     [](const std::string& text, RunConfig& config) { return ParseStreamShare(text, config.stream_share); }},
-    {{"math", "fast; exact (activations, sums and caches in float32)"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kMaths, config.math); }},
-    {{"kv", "Type of the KV cache: f16; q8_0; f32 (the default under --math exact)"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kCacheTypes, config.kv); }},
-    {{"ctx", "Tokens per sequence. Default: the model's own, cut to what fits and to 32768"},
-     [](const std::string& text, RunConfig& config) {
-       return ParseCount(text, 1, kMaxContext, config.context);
-     }},
-    {{"chunk", "Prompt tokens per pass. Default: what suits the dies"},
-     [](const std::string& text, RunConfig& config) { return ParseCount(text, 1, kMaxChunk, config.chunk); }},
-    {{"memory", "device; managed (weights in unified memory, which a newer card can page)"},
-     [](const std::string& text, RunConfig& config) { return ParseName(text, kMemoryKinds, config.memory); }},
-    {{"die-memory", "A cap on all that one die holds, as 11441MiB or 8GiB. Default: its free memory"},
-     [](const std::string& text, RunConfig& config) { return ParseBytes(text, config.die_memory); }},
-    {{"threads", "Host threads in all. Default: one per processor"},
-     [](const std::string& text, RunConfig& config) {
-       return ParseCount(text, 1, kMaxThreads, config.threads);
-     }},
-    {{"timeout", "Seconds that one die may wait for another. Default: 30"},
-     [](const std::string& text, RunConfig& config) { return ParseSeconds(text, config.timeout_s); }},
-};
-
-absl::Status Refuse(const std::string& reason) { return absl::InvalidArgumentError(reason); }
+// The printers return nothing for a value that is not set.
 
 template <typename T>
 std::string Word(T value) {
   return std::string(ToString(value));
 }
+
+std::string Count(int count) { return count > 0 ? std::to_string(count) : ""; }
+
+std::string Numbers(const std::vector<double>& numbers) {
+  return absl::StrJoin(numbers, ",", [](std::string* out, double number) {
+    // With the fewest digits that give the same number back.
+    char text[32];
+    out->append(text, std::to_chars(text, std::end(text), number).ptr);
+  });
+}
+
+std::string Bytes(size_t bytes) {
+  if (bytes == 0) return "";
+  return bytes % (1 << 20) == 0 ? absl::StrCat(bytes >> 20, "MiB") : absl::StrCat(bytes, "B");
+}
+
+struct Option {
+  EngineOption description;
+  std::string (*parse)(const std::string& text, RunConfig& config);
+  std::string (*print)(const RunConfig& config);
+  bool is_path = false;
+};
+
+constexpr Option kOptions[] = {
+    {{"dies", "auto; cuda:0,1 (GPUs); split:0[:SMS] (two partitions of one GPU); cpu:N (host dies)"},
+     [](const std::string& text, RunConfig& config) { return ParseDies(text, config.dies); },
+     [](const RunConfig& config) { return ToString(config.dies); }},
+    {{"scheme",
+      "auto; tp (every layer cut over a group of dies); stream (each of two dies also computes with the "
+      "other's weights); layer (whole layers, in stages); single (the first die alone)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kSchemes, config.scheme); },
+     [](const RunConfig& config) { return Word(config.scheme); }},
+    {{"comm",
+      "auto; peer (direct writes between dies); nccl (NCCL's all-reduce); nccl-sendrecv (its grouped send "
+      "and receive); copy (peer copies and events); host (through host memory)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kComms, config.comm); },
+     [](const RunConfig& config) { return config.comm == Comm::kNone ? "" : Word(config.comm); }},
+    {{"graphs", "auto; whole (one CUDA graph per token); fragments (one between barriers); off"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kGraphs, config.graphs); },
+     [](const RunConfig& config) { return Word(config.graphs); }},
+    {{"tp-size",
+      "Dies per tensor-parallel group; groups form a pipeline. Default: 2 for an even number, else all"},
+     [](const std::string& text, RunConfig& config) { return ParseCount(text, 1, kMaxDies, config.tp_size); },
+     [](const RunConfig& config) { return Count(config.tp_size); }},
+    {{"layer-split", "Each stage's share of the layers, as 3,1. Default: by free memory"},
+     [](const std::string& text, RunConfig& config) { return ParseLayerSplit(text, config.layer_split); },
+     [](const RunConfig& config) { return Numbers(config.layer_split); }},
+    {{"stream-share", "auto; or the fraction of rows that the helping die computes, 0 to 1"},
+     [](const std::string& text, RunConfig& config) { return ParseStreamShare(text, config.stream_share); },
+     [](const RunConfig& config) { return config.stream_share ? Numbers({*config.stream_share}) : ""; }},
+    {{"math", "fast; exact (activations, sums and caches in float32)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kMaths, config.math); },
+     [](const RunConfig& config) { return Word(config.math); }},
+    {{"kernels", "auto; kepler (exactly the K80's code path, on any GPU)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kKernelSets, config.kernels); },
+     [](const RunConfig& config) { return Word(config.kernels); }},
+    {{"kv", "Type of the KV cache: f16; q8_0; f32 (the default under --math exact)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kCacheTypes, config.kv); },
+     [](const RunConfig& config) { return std::string(config.kv ? NameOf(*config.kv, kCacheTypes) : ""); }},
+    {{"ctx", "Tokens per sequence. Default: the model's own, cut to what fits and to 32768"},
+     [](const std::string& text, RunConfig& config) {
+       return ParseCount(text, 1, kMaxContext, config.context);
+     },
+     [](const RunConfig& config) { return Count(config.context); }},
+    {{"chunk", "Prompt tokens per pass. Default: what suits the dies"},
+     [](const std::string& text, RunConfig& config) { return ParseCount(text, 1, kMaxChunk, config.chunk); },
+     [](const RunConfig& config) { return Count(config.chunk); }},
+    {{"memory", "device; managed (weights in unified memory, which a newer card can page)"},
+     [](const std::string& text, RunConfig& config) { return ParseName(text, kMemoryKinds, config.memory); },
+     [](const RunConfig& config) { return Word(config.memory); }},
+    {{"die-memory", "A cap on all that one die holds, as 11441MiB or 8GiB. Default: its free memory"},
+     [](const std::string& text, RunConfig& config) { return ParseBytes(text, config.die_memory); },
+     [](const RunConfig& config) { return Bytes(config.die_memory); }},
+    {{"threads", "Host threads in all. Default: one per processor"},
+     [](const std::string& text, RunConfig& config) {
+       return ParseCount(text, 1, kMaxThreads, config.threads);
+     },
+     [](const RunConfig& config) { return Count(config.threads); }},
+    {{"timeout", "Seconds that one die may wait for another. Default: 30"},
+     [](const std::string& text, RunConfig& config) { return ParseSeconds(text, config.timeout_s); },
+     [](const RunConfig& config) { return Numbers({config.timeout_s}); }},
+    {{"nccl-lib", "The NCCL library to load. Default: libnccl.so.2, wherever the loader finds it"},
+     [](const std::string& text, RunConfig& config) { return ParsePath(text, config.nccl_lib); },
+     [](const RunConfig& config) { return config.nccl_lib; },
+     /*is_path=*/true},
+};
+
+absl::Status Refuse(const std::string& reason) { return absl::InvalidArgumentError(reason); }
 
 // SetOption gives only such values, but a program may fill in a RunConfig itself.
 absl::Status CheckRanges(const RunConfig& config) {
@@ -246,6 +293,10 @@ absl::Status CheckCpuDies(const RunConfig& config) {
   if (config.memory == MemoryKind::kManaged) {
     return Refuse("--memory managed needs GPUs; CPU dies have --memory device");
   }
+  if (config.kernels == KernelSet::kKepler) {
+    return Refuse("--kernels kepler needs GPUs; CPU dies have --kernels auto");
+  }
+  if (!config.nccl_lib.empty()) return Refuse("--nccl-lib needs GPUs; leave it out for CPU dies");
   if (config.threads > 0 && config.threads < dies && config.scheme != Scheme::kSingle) {
     return Refuse(absl::StrCat("each CPU die needs a thread; use --threads ", dies,
                                " or more, or --dies cpu:", config.threads));
@@ -329,12 +380,22 @@ absl::Span<const EngineOption> EngineOptions() {
 absl::Status SetOption(RunConfig& config, std::string_view name, std::string_view value) {
   for (const Option& option : kOptions) {
     if (option.description.name != name) continue;
-    const std::string allowed = option.parse(absl::AsciiStrToLower(std::string(value)), config);
+    const std::string text(value);
+    const std::string allowed = option.parse(option.is_path ? text : absl::AsciiStrToLower(text), config);
     if (allowed.empty()) return absl::OkStatus();
     return Refuse(
         absl::StrCat("--", std::string(name), " cannot be '", std::string(value), "'; give ", allowed));
   }
   return Refuse(absl::StrCat("there is no engine flag --", std::string(name), "; see --help"));
+}
+
+std::vector<OptionValue> OptionValues(const RunConfig& config) {
+  std::vector<OptionValue> values;
+  for (const Option& option : kOptions) {
+    std::string value = option.print(config);
+    if (!value.empty()) values.push_back({std::string(option.description.name), std::move(value)});
+  }
+  return values;
 }
 
 Scheme ImpliedScheme(const RunConfig& config) {
@@ -382,6 +443,7 @@ std::string_view ToString(Comm comm) { return NameOf(comm, kComms); }
 std::string_view ToString(Graphs graphs) { return NameOf(graphs, kGraphs); }
 std::string_view ToString(Math math) { return NameOf(math, kMaths); }
 std::string_view ToString(MemoryKind memory) { return NameOf(memory, kMemoryKinds); }
+std::string_view ToString(KernelSet kernels) { return NameOf(kernels, kKernelSets); }
 std::string_view ToString(DieKind kind) { return NameOf(kind, kDieKinds); }
 
 }  // namespace tandem

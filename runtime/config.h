@@ -19,6 +19,14 @@ enum class Scheme : uint8_t { kAuto, kTp, kStream, kLayer, kSingle };
 enum class Graphs : uint8_t { kAuto, kWhole, kFragments, kOff };
 
 enum class MemoryKind : uint8_t { kDevice, kManaged };
+enum class KernelSet : uint8_t { kAuto, kKepler };
+
+// What Engine::trace holds.
+enum class Recording : uint8_t {
+  kOff,
+  kOn,    // Every op of decode; prefill from barrier to barrier.
+  kFine,  // Also every op of prefill, at the cost of a small kernel after each.
+};
 
 struct DieSelection {
   std::optional<DieKind> kind;  // Empty: auto.
@@ -51,6 +59,10 @@ struct RunConfig {
   std::optional<double> stream_share;  // Of the rows, for the helping die. Empty: measured at start-up.
   MemoryKind memory = MemoryKind::kDevice;
   size_t die_memory = 0;  // A cap in bytes on all that one die holds. 0: none.
+  KernelSet kernels = KernelSet::kAuto;
+  std::string nccl_lib;  // Empty: libnccl.so.2, wherever the loader finds it.
+
+  Recording recording = Recording::kOff;  // Set by commands; it has no flag.
 };
 
 // An engine flag, without its dashes.
@@ -60,8 +72,16 @@ struct EngineOption {
 };
 absl::Span<const EngineOption> EngineOptions();
 
-// Parses one flag's value, in any letter case. The error lists what is allowed.
+// Parses one flag's value, in any letter case unless it is a path. The error lists what is allowed.
 absl::Status SetOption(RunConfig& config, std::string_view name, std::string_view value);
+
+// The inverse, in the order of EngineOptions: setting these on a default RunConfig gives the same flags.
+// A flag that has no value is left out: one that is unset, or --comm where a single die needs none.
+struct OptionValue {
+  std::string name;
+  std::string value;
+};
+std::vector<OptionValue> OptionValues(const RunConfig& config);
 
 // config.scheme, unless that is auto and a flag that belongs to one scheme was given.
 Scheme ImpliedScheme(const RunConfig& config);
@@ -79,6 +99,7 @@ std::string_view ToString(Comm comm);
 std::string_view ToString(Graphs graphs);
 std::string_view ToString(Math math);
 std::string_view ToString(MemoryKind memory);
+std::string_view ToString(KernelSet kernels);
 std::string_view ToString(DieKind kind);  // "cpu", "cuda" or "partition".
 
 }  // namespace tandem

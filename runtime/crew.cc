@@ -178,9 +178,11 @@ void Crew::Summarize() {
     const DieUsage& usage = info_.dies.emplace_back(
         DieUsage{info, planned.weight_bytes, planned.cache_bytes, planned.work_bytes + link_bytes,
                  planned.total_bytes - planned.link_bytes + link_bytes});
+    info_.snapshot_bytes += StateBytes(die->program());
     spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
                  usage.cache_bytes >> 20, usage.work_bytes >> 20);
   }
+  info_.rewindable = info_.snapshot_bytes == 0;
 }
 
 }  // namespace tandem

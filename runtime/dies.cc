@@ -79,7 +79,9 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
 
 absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
   CudaOptions options = {config.dies.devices, config.dies.kind == DieKind::kPartition,
-                         config.dies.partition_sms, config.math, config.memory == MemoryKind::kManaged};
+                         config.dies.partition_sms, config.math};
+  options.kepler = config.kernels == KernelSet::kKepler;
+  options.managed = config.memory == MemoryKind::kManaged;
   const bool single = config.scheme == Scheme::kSingle;
   if (single) options.devices.resize(1);
   ASSIGN_OR_RETURN(Backends backends, CreateCudaBackends(options));

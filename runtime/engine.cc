@@ -24,17 +24,15 @@ class EngineImpl final : public Engine {
       : crew_(std::move(crew)),
         spec_(crew_->spec()),
         info_(crew_->info()),
-        rewindable_(
-            std::none_of(spec_.layers.begin(), spec_.layers.end(),
-                         [](const Layer& layer) { return std::holds_alternative<DeltaNet>(layer.mixer); })),
-        lengths_(info_.config.sequences) {}
+        lengths_(info_.config.sequences),
+        cached_(info_.config.sequences) {}
 
   const EngineInfo& info() const override { return info_; }
   int Length(int sequence) const override { return IsSequence(sequence) ? lengths_[sequence] : 0; }
 
   int Truncate(int sequence, int length) override {
     if (length < Length(sequence) && IsSequence(sequence))
-      lengths_[sequence] = rewindable_ ? std::max(length, 0) : 0;
+      lengths_[sequence] = info_.rewindable ? std::max(length, 0) : 0;
     return Length(sequence);
   }
 
@@ -80,7 +78,7 @@ class EngineImpl final : public Engine {
     }
     const Pass pass = {Phase::kDecode, tokens, rows, std::max(candidates, 1), candidates == kAllLogits};
     RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) { return die.Run(pass); }));
-    for (const Next& next : batch) ++lengths_[next.sequence];
+    for (const Next& next : batch) Extend(next.sequence, {&next.token, 1});
     std::vector<Prediction> predictions(batch.size());
     for (size_t row = 0; row < batch.size(); ++row) {
       ASSIGN_OR_RETURN(predictions[row], Collect(static_cast<int>(row), candidates));
@@ -88,7 +86,63 @@ class EngineImpl final : public Engine {
     return predictions;
   }
 
+  absl::StatusOr<Snapshot> Save(int sequence) override {
+    RETURN_IF_ERROR(CheckSequence(sequence));
+    Snapshot snapshot;
+    snapshot.tokens.assign(cached_[sequence].begin(), cached_[sequence].begin() + lengths_[sequence]);
+    for (const auto& die : crew_->executors()) snapshot.state.emplace_back(StateBytes(die->program()));
+    RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) {
+      return die.Copy(SaveState(die.program(), sequence, snapshot.state[die.index()].data()));
+    }));
+    return snapshot;
+  }
+
+  absl::Status Restore(int sequence, const Snapshot& snapshot) override {
+    RETURN_IF_ERROR(CheckSequence(sequence));
+    const auto& dies = crew_->executors();
+    if (!std::equal(
+            dies.begin(), dies.end(), snapshot.state.begin(), snapshot.state.end(),
+            [](const auto& die, const auto& state) { return StateBytes(die->program()) == state.size(); })) {
+      return absl::InvalidArgumentError("the snapshot is from another engine; run its tokens again");
+    }
+    if (absl::MakeConstSpan(cached_[sequence]).subspan(0, snapshot.tokens.size()) != snapshot.tokens) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "the KV cache of sequence %d does not begin with the snapshot's %d tokens; copy them there, or run "
+          "them again",
+          sequence, snapshot.tokens.size()));
+    }
+    RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) {
+      return die.Copy(RestoreState(die.program(), sequence, snapshot.state[die.index()].data()));
+    }));
+    lengths_[sequence] = static_cast<int>(snapshot.tokens.size());
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyPrefix(int from, int to, int length) override {
+    RETURN_IF_ERROR(CheckSequence(from));
+    RETURN_IF_ERROR(CheckSequence(to));
+    if (from == to) return absl::InvalidArgumentError("a prefix is copied to another sequence, not its own");
+    if (length < 0 || static_cast<size_t>(length) > cached_[from].size()) {
+      return absl::OutOfRangeError(absl::StrFormat("the KV cache of sequence %d holds %d tokens, not %d",
+                                                   from, cached_[from].size(), length));
+    }
+    RETURN_IF_ERROR(crew_->OnAllDies(
+        [&](Executor& die) { return die.Copy(CopyCache(die.program(), from, to, length)); }));
+    cached_[to].assign(cached_[from].begin(), cached_[from].begin() + length);
+    lengths_[to] = info_.rewindable ? length : 0;
+    return absl::OkStatus();
+  }
+
+  const StepTrace& trace() override { return trace_; }
+
  private:
+  void Extend(int sequence, absl::Span<const Token> tokens) {
+    std::vector<Token>& cached = cached_[sequence];
+    cached.resize(lengths_[sequence]);
+    cached.insert(cached.end(), tokens.begin(), tokens.end());
+    lengths_[sequence] = static_cast<int>(cached.size());
+  }
+
   bool IsSequence(int sequence) const { return sequence >= 0 && sequence < info_.config.sequences; }
 
   static absl::Status CheckCandidates(int candidates) {
@@ -97,12 +151,15 @@ class EngineImpl final : public Engine {
         "%d candidates were asked for; ask for up to %d, or for all logits", candidates, kMaxCandidates));
   }
 
-  absl::Status CheckAppend(int sequence, absl::Span<const Token> tokens) const {
+  absl::Status CheckSequence(int sequence) const {
     RETURN_IF_ERROR(crew_->failure());
-    if (!IsSequence(sequence)) {
-      return absl::InvalidArgumentError(absl::StrFormat("there is no sequence %d; the engine was made for %d",
-                                                        sequence, info_.config.sequences));
-    }
+    if (IsSequence(sequence)) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrFormat("there is no sequence %d; the engine was made for %d",
+                                                      sequence, info_.config.sequences));
+  }
+
+  absl::Status CheckAppend(int sequence, absl::Span<const Token> tokens) const {
+    RETURN_IF_ERROR(CheckSequence(sequence));
     if (tokens.empty()) return absl::InvalidArgumentError("the prompt has no tokens; give some text");
     const size_t length = lengths_[sequence] + tokens.size();
     if (length > static_cast<size_t>(info_.config.context)) {
@@ -122,7 +179,8 @@ class EngineImpl final : public Engine {
   // a chunk once the stage before last has finished it, so that --timeout must cover one stage, not all.
   absl::Status Append(int sequence, absl::Span<const Token> tokens, int candidates, bool all_logits) {
     std::vector<RowInfo> rows(tokens.size());
-    for (RowInfo& row : rows) row = {sequence, lengths_[sequence]++};
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] = {sequence, lengths_[sequence] + static_cast<int>(i)};
+    Extend(sequence, tokens);
     const size_t chunk = info_.config.chunk;
     return crew_->OnAllDies([&](Executor& die) {
       const int earlier = die.index() - 2 * GroupSize(info_.config);
@@ -167,8 +225,9 @@ class EngineImpl final : public Engine {
   const std::unique_ptr<Crew> crew_;
   const ModelSpec& spec_;
   const EngineInfo& info_;
-  const bool rewindable_;
   std::vector<int> lengths_;
+  std::vector<std::vector<Token>> cached_;  // What each KV cache holds: at least the sequence's length.
+  StepTrace trace_;
 };
 
 }  // namespace

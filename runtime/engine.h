@@ -15,15 +15,21 @@
 #include "models/checkpoint.h"
 #include "runtime/config.h"
 #include "runtime/hooks.h"
+#include "runtime/trace.h"
 
 namespace tandem {
 
 struct DieUsage {
   DieInfo die;
   size_t weight_bytes = 0;
-  size_t cache_bytes = 0;  // KV cache and recurrent state, for all sequences.
-  size_t work_bytes = 0;   // Activations, scratch and the transport's buffers.
-  size_t total_bytes = 0;  // With the driver's and the libraries' own, as planned.
+  size_t cache_bytes = 0;        // KV cache and recurrent state, for all sequences.
+  size_t work_bytes = 0;         // Activations, scratch and the transport's buffers.
+  size_t total_bytes = 0;        // With the driver's and the libraries' own, as planned.
+  std::string pci_address = {};  // As "0000:04:00.0". Empty for a CPU die; partitions have their GPU's.
+
+  // Only when recording: the bytes read and written per second by a large copy within the die's memory,
+  // with all dies copying at once.
+  std::optional<double> memory_gb_per_s = {};
 };
 
 struct EngineInfo {
@@ -33,6 +39,14 @@ struct EngineInfo {
   size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
   std::string route;           // How exchanges travel, where the transport decides that itself (NCCL).
   std::optional<double> migration_ms;  // Moving managed weights to the dies at start-up.
+  bool rewindable = true;              // False if the model has recurrent state.
+  size_t snapshot_bytes = 0;           // The state in one Snapshot.
+};
+
+// The state of a sequence that cannot be rewound, in host memory. It holds no KV cache.
+struct Snapshot {
+  std::vector<Token> tokens;                  // All that the sequence held.
+  std::vector<std::vector<std::byte>> state;  // Per die.
 };
 
 // What the model expects next: `candidates` or `logits`, as was asked for.
@@ -79,6 +93,21 @@ class Engine {
 
   // Appends one token to each of several different sequences, in one pass and one host round trip.
   virtual absl::StatusOr<std::vector<Prediction>> Decode(absl::Span<const Next> batch, int candidates) = 0;
+
+  // A sequence's KV cache keeps its tokens, also past Length, until a token is appended at or before their
+  // position. A snapshot can be restored any number of times, into any sequence of the engine that saved it
+  // whose KV cache begins with the snapshot's tokens; otherwise Restore gives kFailedPrecondition. The
+  // sequence then holds just those tokens, and goes on with the same bits as the one that was saved.
+  virtual absl::StatusOr<Snapshot> Save(int sequence) = 0;
+  virtual absl::Status Restore(int sequence, const Snapshot& snapshot) = 0;
+
+  // Replaces the KV cache of `to` with the first `length` tokens in that of `from`. Length(to) becomes
+  // `length`; or, if the model has recurrent state, 0 until a snapshot within that prefix is restored.
+  virtual absl::Status CopyPrefix(int from, int to, int length) = 0;
+
+  // Of the last Prefill or Decode, if it succeeded; valid until the next call of the engine. It has no dies
+  // unless RunConfig::recording is on.
+  virtual const StepTrace& trace() = 0;
 };
 
 }  // namespace tandem

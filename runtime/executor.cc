@@ -216,6 +216,11 @@ absl::Status Executor::FetchLogits(int first_row, int rows) {
   return Finish(rows);
 }
 
+absl::Status Executor::Copy(absl::Span<const Move> moves) {
+  for (const Move& move : moves) RETURN_IF_ERROR(backend_.Copy(move.to, move.from, move.bytes));
+  return Finish(1);
+}
+
 // A backstop for waits that cannot time themselves out.
 double Executor::LimitSeconds(int rows) const { return 1 + config_.timeout_s * TimeoutsFor(rows); }
 

@@ -12,6 +12,7 @@
 #include "kernels/base/signal.h"
 #include "runtime/hooks.h"
 #include "runtime/plan/program.h"
+#include "runtime/plan/sequence_state.h"
 
 namespace tandem {
 
@@ -50,6 +51,8 @@ class Executor {
 
   // Copies the logits of up to Capacity::kHeadRows rows of the last prefill pass to the host.
   absl::Status FetchLogits(int first_row, int rows);
+
+  absl::Status Copy(absl::Span<const Move> moves);
 
   // Ends the die's waits for others. Safe from any thread.
   void Abort();

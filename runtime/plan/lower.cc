@@ -12,6 +12,11 @@
 namespace tandem {
 namespace {
 
+struct LabelledOps {
+  std::vector<Op> ops;
+  std::vector<Label> labels;
+};
+
 // Every block ends in a projection onto the residual, of which each die computes a partial sum. A group's
 // first die adds its part to the residual and the others overwrite theirs, so that a plain in-place
 // all-reduce leaves the new residual on every die.
@@ -40,26 +45,31 @@ class Lowering {
     // Every die of a group has the whole residual, so each hands it to its own successor.
     const Message whole = {{{residual(), spec_.width, spec_.width}}, 1};
     program_.takes_embedding = stage == 0;
-    if (stage > 0) program_.prefill.emplace_back(ReceiveOp{whole, die_ - placement_.group_size()});
+    layer_ = placement_.Layers(stage).begin;
+    if (stage > 0) Append(OpKind::kReceive, ReceiveOp{whole, die_ - placement_.group_size()});
     for (int index = placement_.Layers(stage).begin; index < placement_.Layers(stage).end; ++index) {
+      layer_ = index;
       const Layer& layer = spec_.layers[index];
       std::visit([&](const auto& mixer) { AddBlock(mixer, layer.mixer_norm); }, layer.mixer);
       std::visit([&](const auto& ffn) { AddBlock(ffn, layer.ffn_norm); }, layer.ffn);
     }
     if (!is_last) {
-      program_.prefill.emplace_back(SendOp{whole, die_ + placement_.group_size(), program_.all_reduces});
+      Append(OpKind::kSend, SendOp{whole, die_ + placement_.group_size(), program_.all_reduces});
       program_.message_floats = whole.floats(static_cast<int>(rows_));
     }
     program_.decode = program_.prefill;
+    program_.decode_labels = program_.prefill_labels;
     if (is_last) AddHead();
   }
 
   // Takes part of the products in `owner`'s decode ops, and returns the ops that this die runs for them.
-  std::vector<Op> Help(Lowering& owner) {
-    std::vector<Op> kept;
-    std::vector<Op> taken;
+  LabelledOps Help(Lowering& owner) {
+    LabelledOps kept;
+    LabelledOps taken;
     int barrier = 0;
-    for (const Op& op : owner.program_.decode) {
+    for (size_t i = 0; i < owner.program_.decode.size(); ++i) {
+      const Op& op = owner.program_.decode[i];
+      const Label label = owner.program_.decode_labels[i];
       const size_t used = work_.used();
       const std::optional<Handoff> handoff =
           HandOff(op, *placement_.arrangement().streaming, capacity_.sequences, work_);
@@ -68,18 +78,24 @@ class Lowering {
       scratch_bytes_ =
           std::max(scratch_bytes_, footprint_.ScratchBytes(op, Phase::kDecode, capacity_.sequences));
       if (!handoff) {
-        kept.push_back(op);
+        kept.ops.push_back(op);
+        kept.labels.push_back(label);
         continue;
       }
       const Handoff::Side& theirs = handoff->owner;
       const Handoff::Side& mine = handoff->helper;
-      kept.insert(kept.end(), {SendOp{theirs.inputs, die_, barrier}, theirs.op,
-                               ReceiveOp{theirs.outputs, die_, barrier + 1}});
-      taken.insert(taken.end(), {ReceiveOp{mine.inputs, owner.die_, barrier}, mine.op,
-                                 SendOp{mine.outputs, owner.die_, barrier + 1}});
+      kept.ops.insert(kept.ops.end(), {SendOp{theirs.inputs, die_, barrier}, theirs.op,
+                                       ReceiveOp{theirs.outputs, die_, barrier + 1}});
+      taken.ops.insert(taken.ops.end(), {ReceiveOp{mine.inputs, owner.die_, barrier}, mine.op,
+                                         SendOp{mine.outputs, owner.die_, barrier + 1}});
+      const Label send = {OpKind::kSend, label.layer};
+      const Label receive = {OpKind::kReceive, label.layer};
+      kept.labels.insert(kept.labels.end(), {send, label, receive});
+      taken.labels.insert(taken.labels.end(), {receive, label, send});
       barrier += 2;
     }
-    owner.program_.decode = std::move(kept);
+    owner.program_.decode = std::move(kept.ops);
+    owner.program_.decode_labels = std::move(kept.labels);
     return taken;
   }
 
@@ -126,9 +142,14 @@ class Lowering {
                                footprint_.ScratchBytes(op, Phase::kDecode, capacity_.sequences)});
   }
 
-  void Emit(const Op& op) {
-    Reserve(op, capacity_.prefill_rows);
+  void Append(OpKind kind, const Op& op) {
     program_.prefill.push_back(op);
+    program_.prefill_labels.push_back({kind, layer_});
+  }
+
+  void Emit(OpKind kind, const Op& op) {
+    Reserve(op, capacity_.prefill_rows);
+    Append(kind, op);
   }
 
   struct Projection {
@@ -137,7 +158,7 @@ class Lowering {
     WeightId bias = kAbsent;
   };
 
-  void Project(const Input& input, std::initializer_list<Projection> projections) {
+  void Project(OpKind kind, const Input& input, std::initializer_list<Projection> projections) {
     ProjectOp op;
     op.input = input;
     for (const Projection& projection : projections) {
@@ -147,15 +168,15 @@ class Lowering {
       op.targets[op.target_count++] = {matrix, Floats(projection.bias), out};
       *projection.out = out;
     }
-    Emit(op);
+    Emit(kind, op);
   }
 
-  void ProjectOntoResidual(const Input& input, WeightId matrix) {
+  void ProjectOntoResidual(OpKind kind, const Input& input, WeightId matrix) {
     ProjectOp op;
     op.input = input;
     op.targets[op.target_count++] = {Place(matrix), nullptr, residual()};
     op.accumulate = placement_.RankOf(die_) == 0;
-    Emit(op);
+    Emit(kind, op);
   }
 
   bool HasShare(const Attention& attention) const { return !ShardOf(attention.out).empty(); }
@@ -169,10 +190,10 @@ class Lowering {
     if (HasShare(block)) {
       Add(block, Normed(norm));
     } else if (placement_.RankOf(die_) != 0) {
-      Emit(ClearOp{residual(), spec_.width});
+      Emit(OpKind::kClear, ClearOp{residual(), spec_.width});
     }
     if (placement_.group_size() > 1)
-      program_.prefill.emplace_back(AllReduceOp{residual(), spec_.width, program_.all_reduces++});
+      Append(OpKind::kAllReduce, AllReduceOp{residual(), spec_.width, program_.all_reduces++});
     work_.Rewind(kept);
   }
 
@@ -185,9 +206,10 @@ class Lowering {
     op.group_size = attention.group_size;
     op.group_offset = heads.begin % attention.group_size;
     op.gated = attention.gated;
-    Project(input, {{attention.q, &op.q, attention.q_bias},
-                    {attention.k, &op.k, attention.k_bias},
-                    {attention.v, &op.v, attention.v_bias}});
+    Project(OpKind::kAttentionIn, input,
+            {{attention.q, &op.q, attention.q_bias},
+             {attention.k, &op.k, attention.k_bias},
+             {attention.v, &op.v, attention.v_bias}});
     op.q_norm = Floats(attention.q_norm);
     op.k_norm = Floats(attention.k_norm);
     op.eps = spec_.eps;
@@ -202,8 +224,8 @@ class Lowering {
     op.k_cache = caches_.Take<std::byte>(cache_bytes);
     op.v_cache = caches_.Take<std::byte>(cache_bytes);
     op.out = Activations(static_cast<size_t>(op.heads) * op.head_dim);
-    Emit(op);
-    ProjectOntoResidual({Input::kPlain, op.out}, attention.out);
+    Emit(OpKind::kAttention, op);
+    ProjectOntoResidual(OpKind::kAttentionOut, {Input::kPlain, op.out}, attention.out);
   }
 
   void Add(const DeltaNet& delta, const Input& input) {
@@ -214,7 +236,7 @@ class Lowering {
     op.taps = delta.taps;
     op.eps = spec_.eps;
     const float* gate = nullptr;
-    Project(input,
+    Project(OpKind::kDeltaIn, input,
             {{delta.qkv, &op.qkv}, {delta.gate, &gate}, {delta.alpha, &op.alpha}, {delta.beta, &op.beta}});
     op.conv = Floats(delta.conv);
     op.decay = Floats(delta.decay);
@@ -224,22 +246,23 @@ class Lowering {
     op.history = caches_.Take<float>(sequences * op.taps * op.channels());
     op.state = caches_.Take<float>(sequences * values * op.head_dim);
     op.out = Activations(values);
-    Emit(op);
+    Emit(OpKind::kDelta, op);
     ProjectOntoResidual(
+        OpKind::kDeltaOut,
         {Input::kGatedHeadNorm, op.out, gate, Floats(delta.head_norm), spec_.eps, op.head_dim}, delta.out);
   }
 
   void Add(const Mlp& mlp, const Input& input) {
     Input hidden = {Input::kSwiGlu};
-    Project(input, {{mlp.gate, &hidden.gate}, {mlp.up, &hidden.x}});
-    ProjectOntoResidual(hidden, mlp.down);
+    Project(OpKind::kMlpUp, input, {{mlp.gate, &hidden.gate}, {mlp.up, &hidden.x}});
+    ProjectOntoResidual(OpKind::kMlpDown, hidden, mlp.down);
   }
 
   void Add(const Moe& moe, const Input& input) {
     ExpertsUpOp up;
     ExpertsDownOp down;
     const WeightId shared_router = HasShare(moe.shared) ? moe.shared_router : kAbsent;
-    Project(input, {{moe.router, &up.router_logits}, {shared_router, &down.shared_logit}});
+    Project(OpKind::kRouter, input, {{moe.router, &up.router_logits}, {shared_router, &down.shared_logit}});
 
     up.input = input;
     up.used = down.used = moe.used;
@@ -252,13 +275,13 @@ class Lowering {
     down.up = up.up_out = Activations(static_cast<size_t>(moe.used) * up.gate.rows);
     down.shared_gate = up.shared_gate_out = Activations(up.shared_gate.rows);
     down.shared_up = up.shared_up_out = Activations(up.shared_gate.rows);
-    Emit(up);
+    Emit(OpKind::kExpertsUp, up);
 
     down.down = Place(moe.experts.down);
     down.shared_down = Place(moe.shared.down);
     down.out = residual();
     down.accumulate = placement_.RankOf(die_) == 0;
-    Emit(down);
+    Emit(OpKind::kExpertsDown, down);
   }
 
   void AddHead() {
@@ -280,6 +303,8 @@ class Lowering {
     op.counts = host_.Take<int32_t>(capacity_.sequences);
     Reserve(op, 1);
     program_.decode.insert(program_.decode.end(), {program_.head, op});
+    program_.decode_labels.insert(program_.decode_labels.end(),
+                                  {Label{OpKind::kHead}, Label{OpKind::kCandidates}});
   }
 
   const ModelSpec& spec_;
@@ -292,6 +317,7 @@ class Lowering {
   Arena weights_, caches_, work_, host_;
   std::map<WeightId, Matrix> placed_;
   size_t scratch_bytes_ = 0;
+  int layer_ = kNoLayer;
   Program program_;
 };
 
@@ -306,7 +332,7 @@ std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, co
                       addresses.empty() ? Regions<std::byte*>() : addresses[die]);
     dies.back().AddStage();
   }
-  std::vector<Op> help[2];
+  LabelledOps help[2];
   if (placement.arrangement().streaming) {
     help[0] = dies[0].Help(dies[1]);
     help[1] = dies[1].Help(dies[0]);
@@ -314,8 +340,13 @@ std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, co
   std::vector<Program> programs(dies.size());
   std::transform(dies.begin(), dies.end(), programs.begin(), [](Lowering& die) { return die.Finish(); });
   if (placement.arrangement().streaming) {  // The first die's stage runs first.
-    programs[0].decode.insert(programs[0].decode.end(), help[0].begin(), help[0].end());
-    programs[1].decode.insert(programs[1].decode.begin(), help[1].begin(), help[1].end());
+    for (const int die : {0, 1}) {
+      const auto add = [die](auto& own, const auto& taken) {
+        own.insert(die == 0 ? own.end() : own.begin(), taken.begin(), taken.end());
+      };
+      add(programs[die].decode, help[die].ops);
+      add(programs[die].decode_labels, help[die].labels);
+    }
   }
   return programs;
 }

@@ -8,6 +8,7 @@
 #include "kernels/ops.h"
 #include "models/spec.h"
 #include "runtime/config.h"
+#include "runtime/plan/label.h"
 #include "runtime/plan/placement.h"
 
 namespace tandem {
@@ -59,6 +60,8 @@ struct Program {
   // The same for decode, followed by the head and the candidates. Under streaming it also has the die's
   // part of the other die's ops.
   std::vector<Op> decode;
+  std::vector<Label> prefill_labels;  // One for each op.
+  std::vector<Label> decode_labels;
   bool takes_embedding = false;
   int all_reduces = 0;
   size_t message_floats = 0;  // At least the largest message that it sends or takes for helping.
