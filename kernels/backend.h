@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "kernels/die_info.h"
 #include "kernels/footprint.h"
 #include "kernels/ops.h"
@@ -66,6 +67,10 @@ class Backend {
 
   // Results repeat bit for bit.
   virtual absl::Status Run(const Op& op, const Step& step) = 0;
+
+  // Chooses launch shapes for a one-row decode step of `ops`, which it may run many times. Results never
+  // depend on the choice. No op is an exchange.
+  virtual absl::Status Tune(absl::Span<const Op> /*ops*/, const Step& /*step*/) { return absl::OkStatus(); }
 
   // Writes the die's clock, as in OpTimes, to die memory once the work before has ended.
   virtual absl::Status Stamp(uint64_t* time) = 0;

@@ -264,7 +264,7 @@ absl::Status Refuse(const std::string& reason) { return absl::InvalidArgumentErr
 
 // SetOption gives only such values, but a program may fill in a RunConfig itself.
 absl::Status CheckRanges(const RunConfig& config) {
-  if (config.sequences < 1 || config.sequences > RunConfig::kMaxSequences) {
+  if (config.sequences < 0 || config.sequences > RunConfig::kMaxSequences) {
     return Refuse(absl::StrCat("1 to ", RunConfig::kMaxSequences, " sequences can be decoded together, not ",
                                config.sequences));
   }

@@ -1,6 +1,7 @@
 #include "runtime/engine.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <utility>
 
@@ -16,6 +17,12 @@ absl::Status NotANumber() {
   return absl::DataLossError(
       "the model produced logits that are not numbers. Its weights are probably damaged: download or convert "
       "it again. If they are sound, try --math exact");
+}
+
+bool Always() { return true; }
+
+absl::Status Lacks(const char* what) {
+  return absl::UnimplementedError(absl::StrCat("this engine cannot ", what));
 }
 
 class EngineImpl final : public Engine {
@@ -39,7 +46,8 @@ class EngineImpl final : public Engine {
   absl::StatusOr<Prediction> Prefill(int sequence, absl::Span<const Token> tokens, int candidates) override {
     RETURN_IF_ERROR(CheckCandidates(candidates));
     RETURN_IF_ERROR(CheckAppend(sequence, tokens));
-    RETURN_IF_ERROR(Append(sequence, tokens, std::max(candidates, 1), candidates == kAllLogits));
+    RETURN_IF_ERROR(
+        Append(sequence, tokens, std::max(candidates, 1), candidates == kAllLogits, Always).status());
     return Collect(0, candidates);
   }
 
@@ -49,7 +57,7 @@ class EngineImpl final : public Engine {
     while (!tokens.empty()) {
       const absl::Span<const Token> chunk = tokens.subspan(0, info_.config.chunk);
       tokens.remove_prefix(chunk.size());
-      RETURN_IF_ERROR(Append(sequence, chunk, 0, false));
+      RETURN_IF_ERROR(Append(sequence, chunk, 0, false, Always).status());
       const int size = static_cast<int>(chunk.size());
       for (int first = 0; first < size; first += Capacity::kHeadRows) {
         const int rows = std::min(Capacity::kHeadRows, size - first);
@@ -68,33 +76,42 @@ class EngineImpl final : public Engine {
     if (batch.empty()) return absl::InvalidArgumentError("there is no token to decode");
     std::vector<Token> tokens;
     std::vector<RowInfo> rows;
+    uint32_t logit_rows = 0;
     for (const Next& next : batch) {
       RETURN_IF_ERROR(CheckAppend(next.sequence, {&next.token, 1}));
       if (std::any_of(rows.begin(), rows.end(), [&](RowInfo row) { return row.sequence == next.sequence; })) {
         return absl::InvalidArgumentError(absl::StrCat("sequence ", next.sequence, " is in the batch twice"));
       }
+      if (next.all_logits || candidates == kAllLogits) logit_rows |= 1U << rows.size();
       tokens.push_back(next.token);
       rows.push_back({next.sequence, lengths_[next.sequence]});
     }
-    const Pass pass = {Phase::kDecode, tokens, rows, std::max(candidates, 1), candidates == kAllLogits};
+    const Pass pass = {Phase::kDecode, tokens, rows, std::max(candidates, 1), logit_rows};
     RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) { return die.Run(pass); }));
     for (const Next& next : batch) Extend(next.sequence, {&next.token, 1});
     std::vector<Prediction> predictions(batch.size());
     for (size_t row = 0; row < batch.size(); ++row) {
-      ASSIGN_OR_RETURN(predictions[row], Collect(static_cast<int>(row), candidates));
+      ASSIGN_OR_RETURN(predictions[row],
+                       Collect(static_cast<int>(row), batch[row].all_logits ? kAllLogits : candidates));
     }
     return predictions;
   }
 
-  absl::StatusOr<Snapshot> Save(int sequence) override {
+  absl::StatusOr<int> Feed(int sequence, absl::Span<const Token> tokens,
+                           absl::FunctionRef<bool()> go_on) override {
+    RETURN_IF_ERROR(CheckAppend(sequence, tokens));
+    return Append(sequence, tokens, 0, false, go_on);
+  }
+
+  absl::Status Save(int sequence, Snapshot& snapshot) override {
     RETURN_IF_ERROR(CheckSequence(sequence));
-    Snapshot snapshot;
     snapshot.tokens.assign(cached_[sequence].begin(), cached_[sequence].begin() + lengths_[sequence]);
-    for (const auto& die : crew_->executors()) snapshot.state.emplace_back(StateBytes(die->program()));
-    RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) {
+    snapshot.state.resize(info_.dies.size());
+    for (const auto& die : crew_->executors())
+      snapshot.state[die->index()].resize(StateBytes(die->program()));
+    return crew_->OnAllDies([&](Executor& die) {
       return die.Copy(SaveState(die.program(), sequence, snapshot.state[die.index()].data()));
-    }));
-    return snapshot;
+    });
   }
 
   absl::Status Restore(int sequence, const Snapshot& snapshot) override {
@@ -134,6 +151,7 @@ class EngineImpl final : public Engine {
   }
 
   const StepTrace& trace() override { return trace_; }
+  absl::Status failure() const override { return crew_->failure(); }
 
  private:
   void Extend(int sequence, absl::Span<const Token> tokens) {
@@ -177,22 +195,34 @@ class EngineImpl final : public Engine {
 
   // Each die goes through the chunks at its own pace, so the stages of a pipeline overlap. A stage begins
   // a chunk once the stage before last has finished it, so that --timeout must cover one stage, not all.
-  absl::Status Append(int sequence, absl::Span<const Token> tokens, int candidates, bool all_logits) {
+  absl::StatusOr<int> Append(int sequence, absl::Span<const Token> tokens, int candidates, bool all_logits,
+                             absl::FunctionRef<bool()> go_on) {
     std::vector<RowInfo> rows(tokens.size());
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = {sequence, lengths_[sequence] + static_cast<int>(i)};
-    Extend(sequence, tokens);
     const size_t chunk = info_.config.chunk;
-    return crew_->OnAllDies([&](Executor& die) {
+    Executor& leader = *crew_->executors()[0];
+    std::atomic<size_t> decided = 0;          // The last chunk's start on which the first die has decided.
+    std::atomic<size_t> end = tokens.size();  // Where all dies stop.
+    RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) {
       const int earlier = die.index() - 2 * GroupSize(info_.config);
       for (size_t first = 0; first < tokens.size(); first += chunk) {
+        if (&die == &leader && first > 0) {
+          if (!go_on()) end = first;
+          decided = first;
+          leader.Announce();
+        }
+        leader.Await([&] { return decided >= first; });
+        if (first >= end) break;
         if (earlier >= 0) die.WaitBehind(*crew_->executors()[earlier]);
         const bool last = first + chunk >= tokens.size();
-        RETURN_IF_ERROR(
-            die.Run({Phase::kPrefill, tokens.subspan(first, chunk),
-                     absl::MakeSpan(rows).subspan(first, chunk), last ? candidates : 0, last && all_logits}));
+        RETURN_IF_ERROR(die.Run({Phase::kPrefill, tokens.subspan(first, chunk),
+                                 absl::MakeSpan(rows).subspan(first, chunk), last ? candidates : 0,
+                                 last && all_logits ? 1U : 0U}));
       }
       return absl::OkStatus();
-    });
+    }));
+    Extend(sequence, tokens.first(end));
+    return static_cast<int>(end);
   }
 
   // Joins the dies' shares of one row's result.
@@ -231,6 +261,23 @@ class EngineImpl final : public Engine {
 };
 
 }  // namespace
+
+absl::StatusOr<int> Engine::Feed(int sequence, absl::Span<const Token> tokens,
+                                 absl::FunctionRef<bool()> /*go_on*/) {
+  RETURN_IF_ERROR(Prefill(sequence, tokens, 1).status());
+  return static_cast<int>(tokens.size());
+}
+
+absl::Status Engine::Save(int /*sequence*/, Snapshot& /*snapshot*/) { return Lacks("save a sequence"); }
+absl::Status Engine::Restore(int /*sequence*/, const Snapshot& /*snapshot*/) {
+  return Lacks("restore a sequence");
+}
+absl::Status Engine::CopyPrefix(int /*from*/, int /*to*/, int /*length*/) { return Lacks("copy a prefix"); }
+
+const StepTrace& Engine::trace() {
+  static const StepTrace none;
+  return none;
+}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Checkpoint& checkpoint, const RunConfig& config,
                                                        const Progress& progress, const Hooks& hooks) {

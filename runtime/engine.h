@@ -66,6 +66,7 @@ class Engine {
   struct Next {
     int sequence;
     Token token;
+    bool all_logits = false;  // This row alone gets logits in place of candidates.
   };
 
   // Logs what each `auto` chose, and why. The engine does not refer to `checkpoint` afterwards.
@@ -94,20 +95,30 @@ class Engine {
   // Appends one token to each of several different sequences, in one pass and one host round trip.
   virtual absl::StatusOr<std::vector<Prediction>> Decode(absl::Span<const Next> batch, int candidates) = 0;
 
+  // The rest have defaults, for a class that stands in for an engine and has no use for them.
+
+  // Appends `tokens` in chunks and predicts nothing. Before each chunk but the first it asks `go_on`, on
+  // the caller's thread, and all dies stop at the same chunk. Returns the number of tokens appended.
+  virtual absl::StatusOr<int> Feed(int sequence, absl::Span<const Token> tokens,
+                                   absl::FunctionRef<bool()> go_on);
+
   // A sequence's KV cache keeps its tokens, also past Length, until a token is appended at or before their
   // position. A snapshot can be restored any number of times, into any sequence of the engine that saved it
   // whose KV cache begins with the snapshot's tokens; otherwise Restore gives kFailedPrecondition. The
   // sequence then holds just those tokens, and goes on with the same bits as the one that was saved.
-  virtual absl::StatusOr<Snapshot> Save(int sequence) = 0;
-  virtual absl::Status Restore(int sequence, const Snapshot& snapshot) = 0;
+  virtual absl::Status Save(int sequence, Snapshot& snapshot);  // Reuses the snapshot's memory.
+  virtual absl::Status Restore(int sequence, const Snapshot& snapshot);
 
   // Replaces the KV cache of `to` with the first `length` tokens in that of `from`. Length(to) becomes
   // `length`; or, if the model has recurrent state, 0 until a snapshot within that prefix is restored.
-  virtual absl::Status CopyPrefix(int from, int to, int length) = 0;
+  virtual absl::Status CopyPrefix(int from, int to, int length);
 
-  // Of the last Prefill or Decode, if it succeeded; valid until the next call of the engine. It has no dies
-  // unless RunConfig::recording is on.
-  virtual const StepTrace& trace() = 0;
+  // Of the last Prefill, Feed or Decode, if it succeeded; valid until the next call of the engine. It has no
+  // dies unless RunConfig::recording is on.
+  virtual const StepTrace& trace();
+
+  // The error of a die that has failed, which is final; else OK.
+  virtual absl::Status failure() const { return absl::OkStatus(); }
 };
 
 }  // namespace tandem

@@ -86,6 +86,8 @@ absl::Status Executor::WarmUpAlone() {
   FillInput({Phase::kDecode, {&token, 1}, {&row, 1}});
   RETURN_IF_ERROR(CopyInput(1));
   RETURN_IF_ERROR(Enqueue(ops, MakeStep(Phase::kDecode, 1)));
+  RETURN_IF_ERROR(Finish(1));
+  if (hooks_.kernels_run) RETURN_IF_ERROR(backend_.Tune(ops, MakeStep(Phase::kDecode, 1)));
   return Finish(1);
 }
 
@@ -173,10 +175,11 @@ absl::Status Executor::EnqueuePrefill(const Pass& pass) {
   return Enqueue({HeadOf(rows - 1), program_.candidates}, MakeStep(Phase::kDecode, 1));
 }
 
-absl::Status Executor::CopyLogits(int rows) {
+absl::Status Executor::CopyLogits(int first_row, int rows) {
   if (program_.head.target_count == 0) return absl::OkStatus();
-  return backend_.Copy(program_.host_logits, program_.candidates.logits,
-                       sizeof(float) * rows * program_.candidates.width);
+  const size_t width = program_.candidates.width;
+  return backend_.Copy(program_.host_logits + first_row * width,
+                       program_.candidates.logits + first_row * width, sizeof(float) * rows * width);
 }
 
 absl::Status Executor::Run(const Pass& pass) {
@@ -198,7 +201,9 @@ absl::Status Executor::Run(const Pass& pass) {
     for (const Piece& piece : decode_[rows - 1])
       RETURN_IF_ERROR(Enqueue(piece, MakeStep(Phase::kDecode, rows)));
   }
-  if (pass.all_logits) RETURN_IF_ERROR(CopyLogits(pass.phase == Phase::kDecode ? rows : 1));
+  for (int row = 0; (pass.logit_rows >> row) != 0; ++row) {
+    if ((pass.logit_rows >> row & 1) != 0) RETURN_IF_ERROR(CopyLogits(row, 1));
+  }
   RETURN_IF_ERROR(Finish(rows));
   ++passes_;
   changed_.Notify();
@@ -206,13 +211,13 @@ absl::Status Executor::Run(const Pass& pass) {
 }
 
 void Executor::WaitBehind(Executor& earlier) const {
-  earlier.changed_.Await([&] { return earlier.passes_ > passes_ || earlier.aborted_; });
+  earlier.Await([&] { return earlier.passes_ > passes_; });
 }
 
 absl::Status Executor::FetchLogits(int first_row, int rows) {
   if (program_.head.target_count == 0) return absl::OkStatus();
   RETURN_IF_ERROR(backend_.Run(HeadOf(first_row), MakeStep(Phase::kPrefill, rows)));
-  RETURN_IF_ERROR(CopyLogits(rows));
+  RETURN_IF_ERROR(CopyLogits(0, rows));
   return Finish(rows);
 }
 

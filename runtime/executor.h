@@ -22,7 +22,7 @@ struct Pass {
   absl::Span<const Token> tokens;
   absl::Span<const RowInfo> rows;
   int candidates = 1;       // Per row of a decode pass, or for the last row of a prefill pass. 0: none.
-  bool all_logits = false;  // Also copy those rows' logits to the host.
+  uint32_t logit_rows = 0;  // A bit for each of those rows whose logits are also copied to the host.
 };
 
 // All calls are made on the die's thread. Those that run something return once the die has finished.
@@ -48,6 +48,13 @@ class Executor {
   // Returns once `earlier` has finished the pass that this die runs next, or has been aborted. It needs no
   // deadline, since that pass has one.
   void WaitBehind(Executor& earlier) const;
+
+  // For other dies' threads: returns once `ready`, of which this die's thread has told with Announce, or
+  // once this die has been aborted.
+  void Await(absl::FunctionRef<bool()> ready) {
+    changed_.Await([&] { return ready() || aborted_; });
+  }
+  void Announce() { changed_.Notify(); }
 
   // Copies the logits of up to Capacity::kHeadRows rows of the last prefill pass to the host.
   absl::Status FetchLogits(int first_row, int rows);
@@ -85,7 +92,7 @@ class Executor {
   absl::Status Enqueue(const Piece& piece, const Step& step);
   absl::Status EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step);
   absl::Status EnqueuePrefill(const Pass& pass);
-  absl::Status CopyLogits(int rows);
+  absl::Status CopyLogits(int first_row, int rows);
   double LimitSeconds(int rows) const;
   absl::Status Finish(int rows);
 
