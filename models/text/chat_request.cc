@@ -22,27 +22,16 @@ bool NestsWithin(const Json& json, int levels) {
                                     [&](const Json& inner) { return NestsWithin(inner, levels - 1); }));
 }
 
-absl::Status Invalid(const std::string& path, const std::string& rule) {
-  return absl::InvalidArgumentError(absl::StrCat("'", path, "' must ", rule));
-}
-
-// Null if absent.
-const Json& Field(const Json& object, const char* name) {
-  static const Json* const kAbsent = new Json();
-  const auto field = object.find(name);
-  return field == object.end() ? *kAbsent : *field;
-}
-
 absl::StatusOr<std::string> ContentText(const Json& content, const std::string& path) {
   if (content.is_null()) return "";
   if (content.is_string()) return content.get<std::string>();
-  if (!content.is_array()) return Invalid(path, "be a string or a list of text parts");
+  if (!content.is_array()) return InvalidField(path, "be a string or a list of text parts");
   std::string text;
   for (size_t i = 0; i < content.size(); ++i) {
-    const Json& part = Field(content[i], "text");
-    if (Field(content[i], "type") != "text" || !part.is_string()) {
-      return Invalid(absl::StrCat(path, "[", i, "]"),
-                     R"(be {"type": "text", "text": "..."}; tandem takes no images, audio or files)");
+    const Json& part = MemberOf(content[i], "text");
+    if (MemberOf(content[i], "type") != "text" || !part.is_string()) {
+      return InvalidField(absl::StrCat(path, "[", i, "]"),
+                          R"(be {"type": "text", "text": "..."}; tandem takes no images, audio or files)");
     }
     text += part.get_ref<const std::string&>();
   }
@@ -51,15 +40,15 @@ absl::StatusOr<std::string> ContentText(const Json& content, const std::string& 
 
 // Clients send the arguments as JSON inside a string, but templates walk them as a dictionary.
 absl::Status ParseToolCall(Json& call, const std::string& path) {
-  if (!Field(Field(call, "function"), "name").is_string())
-    return Invalid(path + ".function.name", "be a string");
+  if (!MemberOf(MemberOf(call, "function"), "name").is_string())
+    return InvalidField(path + ".function.name", "be a string");
   Json& arguments = call["function"]["arguments"];
   if (arguments.is_null() || arguments == "") arguments = Json::object();
   if (arguments.is_string()) {
     arguments = Json::parse(arguments.get_ref<const std::string&>(), nullptr, /*allow_exceptions=*/false);
   }
   if (arguments.is_object() && NestsWithin(arguments, kMaxJsonDepth)) return absl::OkStatus();
-  return Invalid(
+  return InvalidField(
       path + ".function.arguments",
       absl::StrCat("be a JSON object, or a string that holds one, at most ", kMaxJsonDepth, " levels deep"));
 }
@@ -73,17 +62,17 @@ bool IsRole(const Json& role) {
 }
 
 absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path) {
-  if (!given.is_object()) return Invalid(path, "be an object with a role and content");
-  if (!IsRole(Field(given, "role")))
-    return Invalid(path + ".role", "be a word such as system, user, assistant or tool");
+  if (!given.is_object()) return InvalidField(path, "be an object with a role and content");
+  if (!IsRole(MemberOf(given, "role")))
+    return InvalidField(path + ".role", "be a word such as system, user, assistant or tool");
   Json message = Json::object();
   for (const auto& [name, value] : given.get_ref<const Json::object_t&>()) {
     // Templates ask `'tool_calls' in message`.
     if (!value.is_null() && !(name == "tool_calls" && value == Json::array())) message[name] = value;
   }
-  ASSIGN_OR_RETURN(message["content"], ContentText(Field(given, "content"), path + ".content"));
+  ASSIGN_OR_RETURN(message["content"], ContentText(MemberOf(given, "content"), path + ".content"));
   if (const auto calls = message.find("tool_calls"); calls != message.end()) {
-    if (!calls->is_array()) return Invalid(path + ".tool_calls", "be a list");
+    if (!calls->is_array()) return InvalidField(path + ".tool_calls", "be a list");
     for (size_t i = 0; i < calls->size(); ++i) {
       RETURN_IF_ERROR(ParseToolCall((*calls)[i], absl::StrCat(path, ".tool_calls[", i, "]")));
     }
@@ -93,37 +82,50 @@ absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path) {
 
 }  // namespace
 
+absl::Status CheckRequestShape(const Json& request) {
+  if (request.is_object() && NestsWithin(request, kMaxJsonDepth)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the request must be a JSON object, at most ", kMaxJsonDepth, " levels deep"));
+}
+
+absl::Status InvalidField(const std::string& path, const std::string& rule) {
+  return absl::InvalidArgumentError(absl::StrCat("'", path, "' must ", rule));
+}
+
+const Json& MemberOf(const Json& object, const char* name) {
+  static const Json* const kAbsent = new Json();
+  const auto field = object.find(name);
+  return field == object.end() ? *kAbsent : *field;
+}
+
 absl::StatusOr<Json> TemplateVariables(const Json& request) {
-  if (!request.is_object() || !NestsWithin(request, kMaxJsonDepth)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the request must be a JSON object, at most ", kMaxJsonDepth, " levels deep"));
-  }
-  const Json& kwargs = Field(request, "chat_template_kwargs");
-  if (!kwargs.is_null() && !kwargs.is_object()) return Invalid("chat_template_kwargs", "be an object");
-  if (kwargs.contains("messages")) return Invalid("chat_template_kwargs", "not hold 'messages'");
+  RETURN_IF_ERROR(CheckRequestShape(request));
+  const Json& kwargs = MemberOf(request, "chat_template_kwargs");
+  if (!kwargs.is_null() && !kwargs.is_object()) return InvalidField("chat_template_kwargs", "be an object");
+  if (kwargs.contains("messages")) return InvalidField("chat_template_kwargs", "not hold 'messages'");
   Json variables = {{"messages", Json::array()},
                     {"tools", nullptr},
                     {"documents", nullptr},
                     {"add_generation_prompt", true}};
   if (kwargs.is_object()) variables.update(kwargs);
 
-  const Json& messages = Field(request, "messages");
+  const Json& messages = MemberOf(request, "messages");
   if (!messages.is_array() || messages.empty())
-    return Invalid("messages", "be a list of at least one message");
+    return InvalidField("messages", "be a list of at least one message");
   for (size_t i = 0; i < messages.size(); ++i) {
     ASSIGN_OR_RETURN(Json message, PlainMessage(messages[i], absl::StrCat("messages[", i, "]")));
     variables["messages"].push_back(std::move(message));
   }
 
-  if (const Json& tools = Field(request, "tools"); !tools.is_null()) {
+  if (const Json& tools = MemberOf(request, "tools"); !tools.is_null()) {
     if (!tools.is_array() ||
         !std::all_of(tools.begin(), tools.end(), [](const Json& t) { return t.is_object(); })) {
-      return Invalid("tools", "be a list of objects");
+      return InvalidField("tools", "be a list of objects");
     }
     if (!tools.empty()) variables["tools"] = tools;
   }
-  if (const Json& add = Field(request, "add_generation_prompt"); !add.is_null()) {
-    if (!add.is_boolean()) return Invalid("add_generation_prompt", "be true or false");
+  if (const Json& add = MemberOf(request, "add_generation_prompt"); !add.is_null()) {
+    if (!add.is_boolean()) return InvalidField("add_generation_prompt", "be true or false");
     variables["add_generation_prompt"] = add;
   }
   return variables;

@@ -2,10 +2,20 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <string>
 
 #include "absl/status/statusor.h"
 
 namespace tandem {
+
+// Null if it is absent, or if `object` is no object.
+const nlohmann::ordered_json& MemberOf(const nlohmann::ordered_json& object, const char* name);
+
+// "'PATH' must RULE".
+absl::Status InvalidField(const std::string& path, const std::string& rule);
+
+// Whether `request` is an object, and shallow enough to be copied.
+absl::Status CheckRequestShape(const nlohmann::ordered_json& request);
 
 // The variables that the request sets: its chat_template_kwargs, `messages`, `tools`, `documents` and
 // `add_generation_prompt`. Every message has a string `role` and a string `content`, and no null field; the

@@ -138,14 +138,15 @@ absl::StatusOr<std::string> ChatTemplate::Render(const Json& request) const {
   return std::move(prompt.text);
 }
 
-absl::StatusOr<std::vector<Token>> ChatTemplate::Encode(const Json& request,
-                                                        const Tokenizer& tokenizer) const {
+absl::StatusOr<std::vector<Token>> ChatTemplate::Encode(const Json& request, const Tokenizer& tokenizer,
+                                                        std::string* text) const {
   ASSIGN_OR_RETURN(jinja::Rendering prompt, parts_->Render(request));
   EncodeOptions options;
   options.literal = std::move(prompt.marked);
   ASSIGN_OR_RETURN(std::vector<Token> tokens, tokenizer.Encode(prompt.text, options));
   if (tokens.size() > 1 && tokens[0] == tokenizer.bos() && tokens[1] == tokens[0])
     tokens.erase(tokens.begin());
+  if (text != nullptr) *text = std::move(prompt.text);
   return tokens;
 }
 

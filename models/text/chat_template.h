@@ -35,8 +35,9 @@ class ChatTemplate {
 
   // The prompt's tokens. Only the template can write a control token: a spelling of one inside a message
   // or a tool stays text. BOS comes first if the model asks for it or the template writes it, but not twice.
-  absl::StatusOr<std::vector<Token>> Encode(const nlohmann::ordered_json& request,
-                                            const Tokenizer& tokenizer) const;
+  // `text`, if given, receives what Render returns.
+  absl::StatusOr<std::vector<Token>> Encode(const nlohmann::ordered_json& request, const Tokenizer& tokenizer,
+                                            std::string* text = nullptr) const;
 
   const std::string& source() const;
 

@@ -184,22 +184,8 @@ std::optional<Token> Tokenizer::eos() const { return parts_->eos; }
 
 StreamDecoder::StreamDecoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
 
-std::string StreamDecoder::Push(Token token) {
-  held_ += tokenizer_.Bytes(token);
-  std::string text;
-  std::string_view rest = held_;
-  while (!rest.empty()) {
-    const Utf8Character character = FirstCharacter(rest);
-    if (character.form == Utf8Character::kCutShort) break;
-    text += character.form == Utf8Character::kValid ? rest.substr(0, character.bytes) : kReplacementCharacter;
-    rest.remove_prefix(character.bytes);
-  }
-  held_.erase(0, held_.size() - rest.size());
-  return text;
-}
+std::string StreamDecoder::Push(Token token) { return text_.Push(tokenizer_.Bytes(token)); }
 
-std::string StreamDecoder::Finish() {
-  return std::string(std::exchange(held_, "").empty() ? "" : kReplacementCharacter);
-}
+std::string StreamDecoder::Finish() { return text_.Finish(); }
 
 }  // namespace tandem

@@ -12,6 +12,7 @@
 #include "absl/types/span.h"
 #include "kernels/base/token.h"
 #include "models/metadata.h"
+#include "models/text/utf8.h"
 
 namespace tandem {
 
@@ -60,8 +61,7 @@ class Tokenizer {
   std::shared_ptr<const Parts> parts_;
 };
 
-// Turns tokens into text as they arrive. Every string returned is valid UTF-8: the start of a character is
-// held back until its end comes, and bytes that can belong to no character become U+FFFD.
+// Turns tokens into text as they arrive. Every string returned is valid UTF-8, as Utf8Stream makes it.
 class StreamDecoder {
  public:
   explicit StreamDecoder(Tokenizer tokenizer);
@@ -74,7 +74,7 @@ class StreamDecoder {
 
  private:
   Tokenizer tokenizer_;
-  std::string held_;
+  Utf8Stream text_;
 };
 
 }  // namespace tandem

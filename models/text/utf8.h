@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace tandem {
 
@@ -48,6 +49,32 @@ inline size_t ValidUtf8Bytes(std::string_view text) {
   }
   return at;
 }
+
+// Turns bytes into valid UTF-8 as they arrive: the start of a character is held back until its end comes, and
+// bytes that can belong to no character become U+FFFD.
+class Utf8Stream {
+ public:
+  std::string Push(std::string_view bytes) {
+    held_ += bytes;
+    std::string text;
+    std::string_view rest = held_;
+    while (!rest.empty()) {
+      const Utf8Character character = FirstCharacter(rest);
+      if (character.form == Utf8Character::kCutShort) break;
+      text +=
+          character.form == Utf8Character::kValid ? rest.substr(0, character.bytes) : kReplacementCharacter;
+      rest.remove_prefix(character.bytes);
+    }
+    held_.erase(0, held_.size() - rest.size());
+    return text;
+  }
+
+  // U+FFFD if the bytes stopped inside a character. The stream may then be used again.
+  std::string Finish() { return std::string(std::exchange(held_, "").empty() ? "" : kReplacementCharacter); }
+
+ private:
+  std::string held_;
+};
 
 constexpr bool IsSurrogate(char32_t code) { return code >= 0xD800 && code <= 0xDFFF; }
 constexpr bool IsScalarValue(char32_t code) { return code <= 0x10FFFF && !IsSurrogate(code); }

@@ -1,0 +1,149 @@
+#include "models/text/chat_prompt.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "models/text/chat_request.h"
+#include "models/text/reply_tags.h"
+
+namespace tandem {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr const char* kOtherTemplate = "or give another template with --chat-template FILE";
+
+struct ToolChoice {
+  bool none = false;
+  bool forced = false;
+  std::string name;  // Empty if the model picks the tool.
+};
+
+bool Mentions(const ChatTemplate& chat, std::string_view text) {
+  return chat.source().find(text) != std::string::npos;
+}
+
+absl::StatusOr<ToolChoice> ReadToolChoice(const Json& given, const ToolSchemas& tools) {
+  ToolChoice choice;
+  choice.none = given == "none";
+  if (given.is_null() || given == "auto" || choice.none) return choice;
+  choice.forced = true;
+  if (given == "required") {
+    if (tools.empty()) return InvalidField("tool_choice", "not be 'required' without 'tools'");
+    if (tools.size() == 1) choice.name = tools.begin()->first;
+    return choice;
+  }
+  const Json& name = MemberOf(MemberOf(given, "function"), "name");
+  if (!name.is_string()) {
+    return InvalidField(
+        "tool_choice", R"(be "auto", "none", "required" or {"type": "function", "function": {"name": ...}})");
+  }
+  choice.name = name.get<std::string>();
+  if (tools.count(choice.name) == 0) return InvalidField("tool_choice", "name one of the request's 'tools'");
+  return choice;
+}
+
+absl::StatusOr<std::string> CallOpening(const ChatTemplate& chat, const std::string& name) {
+  if (!Mentions(chat, kCallTag)) {
+    return InvalidField("tool_choice",
+                        absl::StrCat("be 'auto' or 'none', since the chat template does not write "
+                                     "calls with <tool_call>; leave it out, ",
+                                     kOtherTemplate));
+  }
+  std::string opening = std::string(kCallTag) + '\n';
+  if (Mentions(chat, kFunctionTag)) return opening.append(kFunctionTag) + (name.empty() ? "" : name + ">\n");
+  // The space after the last colon belongs to the next token.
+  return opening + R"({"name": )" + (name.empty() ? "\"" : JsonString(name) + R"(, "arguments":)");
+}
+
+bool EndsInOpenThinking(std::string_view text) {
+  text = text.substr(0, text.find_last_not_of(" \n") + 1);
+  return text.size() >= kThinkTag.size() && text.substr(text.size() - kThinkTag.size()) == kThinkTag;
+}
+
+// How many of the prompt's tokens stay the same when its last `changed_bytes` change. Text may merge into
+// other tokens with whatever follows it, but never across a control token, so one nearby is preferred.
+int StableTokens(const std::vector<Token>& tokens, size_t changed_bytes, const Tokenizer& tokenizer) {
+  constexpr int kNearby = 32;
+  int count = static_cast<int>(tokens.size());
+  for (size_t bytes = 0; bytes < changed_bytes && count > 0;)
+    bytes += tokenizer.Bytes(tokens[--count]).size();
+  for (int stable = count; stable > std::max(count - kNearby, 0); --stable) {
+    if (tokenizer.IsControl(tokens[stable - 1])) return stable;
+  }
+  return std::max(count - 1, 0);
+}
+
+// Asks the template itself, by rendering the chats that may come next. One that drops earlier thinking
+// changes the prompt as far back as the reply to the user's last message.
+std::vector<int> SharedPrefixes(const ChatTemplate& chat, const Tokenizer& tokenizer, Json request,
+                                const std::string& text, const std::vector<Token>& tokens) {
+  std::set<int> lengths = {StableTokens(tokens, 0, tokenizer)};  // Where a tool's result goes on.
+  Json& messages = request["messages"];
+  const auto add_with_new_question = [&] {
+    messages.push_back({{"role", "user"}, {"content", "?"}});
+    const absl::StatusOr<std::string> next = chat.Render(request);
+    if (!next.ok()) return;  // Then no such prompt will come.
+    const auto changed = std::mismatch(text.begin(), text.end(), next->begin(), next->end()).first;
+    lengths.insert(StableTokens(tokens, text.end() - changed, tokenizer));
+  };
+  messages.push_back({{"role", "assistant"}, {"content", "."}});
+  add_with_new_question();
+  const auto is_instruction = [](const Json& message) {
+    return message["role"] == "system" || message["role"] == "developer";
+  };
+  messages.erase(std::find_if_not(messages.begin(), messages.end(), is_instruction), messages.end());
+  add_with_new_question();
+  lengths.erase(0);
+  return {lengths.begin(), lengths.end()};
+}
+
+}  // namespace
+
+absl::StatusOr<ChatPrompt> PrepareChat(const ChatTemplate& chat, const Tokenizer& tokenizer,
+                                       const Json& request) {
+  RETURN_IF_ERROR(CheckRequestShape(request));
+  ChatPrompt prompt;
+  ReplyFormat& reply = prompt.reply;
+  ASSIGN_OR_RETURN(reply.tools, ReadToolSchemas(MemberOf(request, "tools")));
+  ASSIGN_OR_RETURN(const ToolChoice choice, ReadToolChoice(MemberOf(request, "tool_choice"), reply.tools));
+
+  Json shown = request;
+  if (choice.none) {
+    shown.erase("tools");
+    reply.tools.clear();
+  }
+  if (!reply.tools.empty() && !Mentions(chat, "tools")) {
+    return InvalidField("tools",
+                        absl::StrCat("be left out, since the chat template would not show them to the "
+                                     "model; use a model that calls tools, ",
+                                     kOtherTemplate));
+  }
+  if (choice.forced) {
+    ASSIGN_OR_RETURN(reply.opening, CallOpening(chat, choice.name));
+    if (Json& options = shown["chat_template_kwargs"]; options.is_null() || options.is_object())
+      options["enable_thinking"] = false;
+  }
+
+  std::string text;
+  ASSIGN_OR_RETURN(prompt.tokens, chat.Encode(shown, tokenizer, &text));
+  prompt.snapshot_at = SharedPrefixes(chat, tokenizer, std::move(shown), text, prompt.tokens);
+  if (!choice.forced) {
+    reply.may_think = true;
+    reply.starts_thinking = EndsInOpenThinking(text);
+    return prompt;
+  }
+  // Some templates open the thinking whatever they are told.
+  const std::string closing = EndsInOpenThinking(text) ? "\n</think>\n\n" : "";
+  ASSIGN_OR_RETURN(const std::vector<Token> forced,
+                   tokenizer.Encode(closing + reply.opening, {/*parse_special=*/false, /*add_bos=*/false}));
+  prompt.tokens.insert(prompt.tokens.end(), forced.begin(), forced.end());
+  return prompt;
+}
+
+}  // namespace tandem
