@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "runtime/engine.h"
+#include "runtime/prefix_cache.h"
 #include "runtime/sampler.h"
 
 namespace tandem {
@@ -71,20 +72,20 @@ struct Outcome {
   double decode_ms = 0;      // From the first token to the last.
 };
 
-// Called on the scheduler's thread, between two steps of all requests, so neither may wait or throw: hand
-// the event to another thread. They may call Submit, Cancel and statistics. Either may be empty.
+// Called on the scheduler's thread, between two steps of all requests, so none may wait or throw: hand
+// the event to another thread. They may call Submit, Cancel and statistics. Any may be empty.
 struct Listener {
   // Each token, also an end token. Returning false ends the request at once.
   std::function<bool(const TokenEvent&)> on_token;
   // Last, and exactly once for each request that Submit accepted.
   std::function<void(const Outcome&)> on_end;
+  // Each engine call that took a part of the prompt and gave no token.
+  std::function<void(const StepTrace&)> on_prompt_step = {};
 };
 
 struct SchedulerOptions {
   int queue = 64;  // Requests that may wait while all sequences are busy.
-  // Host memory for snapshots of recurrent state, and the tokens between those that no request asked for.
-  size_t snapshot_bytes = size_t{2} << 30;
-  int snapshot_interval = 2048;
+  SnapshotLimits snapshots;
   // Which tokens of a prompt the sampler's penalties spare: Tokenizer::IsControl, since a penalty on the
   // template's own tokens keeps a model from ending its turn. May be empty.
   std::function<bool(Token)> spared_by_penalties;

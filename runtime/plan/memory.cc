@@ -5,7 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels/base/arithmetic.h"
 #include "runtime/plan/lower.h"
 #include "runtime/plan/stages.h"
 
@@ -13,7 +12,6 @@ namespace tandem {
 namespace {
 
 constexpr int kSmallestChunk = 128;
-constexpr int kQuantizedContextStep = 8;  // See AttentionOp::cache_type.
 
 // Dies whose room differs by less are cut evenly, so that results do not change with a few free pages.
 constexpr double kEqualRoom = 1.02;
@@ -95,8 +93,8 @@ int MemoryPlanner::LargestContext(int too_large) const {
 Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   Capacity capacity;
   capacity.cache_type = config_.kv.value_or(config_.math == Math::kExact ? DType::kF32 : DType::kF16);
-  capacity.context = IsQuantized(capacity.cache_type) ? RoundUp(context, kQuantizedContextStep) : context;
-  capacity.sequences = config_.sequences;
+  capacity.context = context;
+  capacity.sequences = std::max(config_.sequences, 1);  // On auto, the planner starts from one.
   capacity.prefill_rows = std::min(chunk, context);
   return capacity;
 }

@@ -17,6 +17,7 @@ namespace tandem {
 namespace {
 
 constexpr int kDefaultContextLimit = 32768;
+constexpr int kDefaultSequences = 4;
 constexpr int kContextStep = 256;    // A context on auto is cut to a multiple of this.
 constexpr double kAboutEqual = 1.1;  // Predictions are too rough to tell a smaller ratio from 1.
 constexpr size_t kMiB = size_t{1} << 20;
@@ -131,7 +132,23 @@ std::vector<std::string> Choices(const ModelSpec& spec, const RunConfig& given, 
     choices.push_back(absl::StrCat("--ctx ", config.context, " (the model's own is ", spec.context,
                                    config.context < DefaultContext(spec) ? "; cut to what fits)" : ")"));
   }
+  if (given.sequences == 0 && plan.fit.ok()) {
+    choices.push_back(absl::StrCat("--parallel ", config.sequences,
+                                   config.sequences < kDefaultSequences
+                                       ? " (more do not fit; a smaller --ctx makes room for them)"
+                                       : " (the default)"));
+  }
   return choices;
+}
+
+// Sequences left on auto take only spare memory: they never shorten the context, or push weights off a die.
+MemoryPlan WithMoreSequences(const ModelSpec& spec, RunConfig config, const Machine& machine,
+                             const std::vector<Comm>& comms, MemoryPlan one) {
+  for (config.sequences = kDefaultSequences; config.sequences > 1; --config.sequences) {
+    MemoryPlan more = MemoryPlanner(spec, config, machine, comms).ForContext(one.capacity.context);
+    if (more.excess_bytes() == 0) return more;
+  }
+  return one;
 }
 
 // For a scheme other than auto.
@@ -151,6 +168,7 @@ absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config
     memory = planner.ForContext(context);
   }
   if (!memory.fits()) plan.fit = DoesNotFit(config, machine, memory, context, option.context_that_fits);
+  if (config.sequences == 0) memory = WithMoreSequences(spec, config, machine, plan.comms, std::move(memory));
   option.excess_bytes = memory.excess_bytes();
 
   plan.arrangement = std::move(memory.arrangement);
@@ -172,6 +190,7 @@ absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config
                                    plan.arrangement.stage_layers.end());
   }
   plan.config.context = context;
+  plan.config.sequences = plan.capacity.sequences;
   plan.config.chunk = plan.capacity.prefill_rows;
   plan.config.kv = plan.capacity.cache_type;
   plan.choices = Choices(spec, config, machine, plan);

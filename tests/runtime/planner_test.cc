@@ -342,7 +342,30 @@ TEST_F(PlannerTest, TheHostPathByHandAvoidsPeerAccessUnlessStreamIsAskedFor) {
 TEST_F(PlannerTest, AQuantisedCacheNeedsWholeBlocks) {
   EXPECT_THAT(ErrorOf(Try("kv=q8_0", OddModels()[1])), HasSubstr("multiple of 32, and this model's is 16"));
   const Plan plan = PlanOf("kv=q8_0 ctx=1001");
-  EXPECT_EQ(std::pair(plan.config.context, plan.capacity.context), std::pair(1001, 1008));
+  EXPECT_EQ(plan.config.context, 1001);
+  EXPECT_EQ(plan.dies[0].cache_bytes, PlanOf("kv=q8_0 ctx=1008").dies[0].cache_bytes);
+}
+
+TEST_F(PlannerTest, SequencesOnAutoAreFourOrAsManyAsSpareMemoryHolds) {
+  const auto plan_with = [&](int sequences, size_t die_memory) {
+    RunConfig config = ConfigOf("dies=cuda:0,1 scheme=tp");
+    config.sequences = sequences;
+    config.die_memory = die_memory;
+    return MakePlan(FullSize(), config, machine_).value();
+  };
+  const auto needed = [&](int sequences) {
+    const Plan plan = plan_with(sequences, 0);
+    return std::max(plan.dies[0].total_bytes, plan.dies[1].total_bytes);
+  };
+  EXPECT_EQ(plan_with(0, 0).config.sequences, 4);
+  const Plan two = plan_with(0, needed(2));
+  EXPECT_EQ(std::pair(two.config.sequences, two.config.context), std::pair(2, 32768));
+  EXPECT_THAT(two.choices, Contains(AllOf(HasSubstr("--parallel 2"), HasSubstr("--ctx"))));
+  const size_t tight = needed(1) - 200 * kMiB;
+  const Plan one = plan_with(0, tight);
+  EXPECT_EQ(std::pair(one.config.sequences, one.config.context),
+            std::pair(1, plan_with(1, tight).config.context));
+  EXPECT_LT(one.config.context, 32768);
 }
 
 TEST_F(PlannerTest, PredictsFromBytesOpsAndBarriers) {
