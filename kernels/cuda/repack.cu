@@ -8,9 +8,9 @@ constexpr int kWarps = 4;
 
 // Some whole tiles of a matrix, whose rows are in file layout without gaps.
 struct Piece {
-  const uint16_t* source;
-  int row_halves;  // A row's length in 2-byte units, which is all the alignment that files give.
-  int rows;        // Of one expert.
+  const uint8_t* source;
+  int row_bytes;  // It may be odd.
+  int rows;       // Of one expert.
   int expert_tiles;
   int slabs;
   int first_tile;
@@ -20,15 +20,15 @@ struct Piece {
     return static_cast<int64_t>(tile / expert_tiles) * rows + tile % expert_tiles * kSlabRows;
   }
 
-  // Copies a slab's rows, each `halves` long, to `out`, with zeros for what lies outside the matrix.
-  TANDEM_DEVICE void Read(int tile, int slab, int halves, uint16_t* out, size_t out_pitch) const {
-    const uint16_t* first = source + (FirstRow(tile) - FirstRow(first_tile)) * row_halves;
+  // Copies a slab's rows, each `bytes` long, to `out`, with zeros for what lies outside the matrix.
+  TANDEM_DEVICE void Read(int tile, int slab, int bytes, uint8_t* out, size_t out_pitch) const {
+    const uint8_t* first = source + (FirstRow(tile) - FirstRow(first_tile)) * row_bytes;
     const int present_rows = rows - tile % expert_tiles * kSlabRows;
-    for (int i = LaneId(); i < kSlabRows * halves; i += kWarp) {
-      const int row = i / halves;
-      const int at = slab * halves + i % halves;
-      const bool present = row < present_rows && at < row_halves;
-      out[row * out_pitch + i % halves] = present ? first[static_cast<size_t>(row) * row_halves + at] : 0;
+    for (int i = LaneId(); i < kSlabRows * bytes; i += kWarp) {
+      const int row = i / bytes;
+      const int at = slab * bytes + i % bytes;
+      const bool present = row < present_rows && at < row_bytes;
+      out[row * out_pitch + i % bytes] = present ? first[static_cast<size_t>(row) * row_bytes + at] : 0;
     }
   }
 };
@@ -44,31 +44,18 @@ __global__ void __launch_bounds__(kWarps* kWarp) Repack(Piece piece, std::byte* 
   const int slab = index % piece.slabs;
 
   if constexpr (Format::kQuantized) {
-    constexpr int kHalves = sizeof(Slab<Type>) / kSlabRows / 2;
-    __shared__ uint16_t staged[kWarps][kSlabRows][kHalves];
-    piece.Read(tile, slab, kHalves, staged[WarpId()][0], kHalves);
+    constexpr int kBytes = sizeof(Slab<Type>) / kSlabRows;
+    __shared__ uint8_t staged[kWarps][kSlabRows][kBytes];
+    piece.Read(tile, slab, kBytes, staged[WarpId()][0], kBytes);
     __syncwarp();
-
     const int lane = LaneId();
-    const FileRow rows[2] = {{reinterpret_cast<const uint8_t*>(staged[WarpId()][lane / 4])},
-                             {reinterpret_cast<const uint8_t*>(staged[WarpId()][lane / 4 + 8])}};
-    Slab<Type>& out = reinterpret_cast<Slab<Type>*>(matrix)[static_cast<size_t>(tile) * piece.slabs + slab];
-    out.side.Pack(lane, rows);
-    uint64_t stream = 0;
-    for (int i = 0; i < 2 * kLaneCols; ++i) {
-      const int bit = i * Type::kBits;
-      const uint64_t code =
-          Type::Code(i < kLaneCols ? rows[0] : rows[1], lane % 4 * kLaneCols + i % kLaneCols);
-      stream |= code << bit % 32;
-      if (bit % 32 + Type::kBits < 32) continue;
-      reinterpret_cast<uint32_t*>(&out.planes[bit / 128][lane])[bit / 32 % 4] = static_cast<uint32_t>(stream);
-      stream >>= 32;
-    }
+    reinterpret_cast<Slab<Type>*>(matrix)[static_cast<size_t>(tile) * piece.slabs + slab].Pack(
+        {staged[WarpId()][lane / 4], staged[WarpId()][lane / 4 + 8], lane});
   } else {
-    constexpr int kHalves = kSlabCols / 4 * sizeof(typename Type::Four) / 2;
-    const size_t pitch = static_cast<size_t>(piece.slabs) * kHalves;
-    piece.Read(tile, slab, kHalves,
-               reinterpret_cast<uint16_t*>(matrix) + pitch * kSlabRows * tile + slab * kHalves, pitch);
+    constexpr int kBytes = kSlabCols / 4 * sizeof(typename Type::Four);
+    const size_t pitch = static_cast<size_t>(piece.slabs) * kBytes;
+    piece.Read(tile, slab, kBytes,
+               reinterpret_cast<uint8_t*>(matrix) + pitch * kSlabRows * tile + slab * kBytes, pitch);
   }
 }
 
@@ -101,8 +88,8 @@ cudaError_t CompiledArchitecture(int* architecture) {
 }
 
 void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles, const uint8_t* rows) {
-  const Piece piece = {reinterpret_cast<const uint16_t*>(rows),
-                       static_cast<int>(RowBytes(matrix.type, matrix.cols) / 2),
+  const Piece piece = {rows,
+                       static_cast<int>(RowBytes(matrix.type, matrix.cols)),
                        matrix.rows,
                        TileCount(matrix),
                        SlabCount(matrix),
