@@ -6,6 +6,7 @@
 #include <deque>
 #include <limits>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -40,14 +41,45 @@ double BarrierUs(DieKind kind, Comm comm) {
   return kind == DieKind::kPartition ? us : kGpuBarrierUs + us - PartitionBarrierUs(Comm::kPeer);
 }
 
+// A figure of the link, and where it comes from.
+struct Figure {
+  Figure(std::optional<double> found, double assumed)
+      : value(found.value_or(assumed)), measured(found.has_value()) {}
+  const char* note() const { return measured ? " (measured)" : ""; }
+
+  double value;
+  bool measured;
+};
+
+Figure BarrierUs(const Machine& machine, Comm comm) {
+  const auto found = machine.measured.barrier_us.find(comm);
+  return {found != machine.measured.barrier_us.end() ? std::optional(found->second) : std::nullopt,
+          BarrierUs(machine.dies[0].kind, comm)};
+}
+
 // Through the host, data crosses the bus twice.
-double ExchangeGbPerS(const DieInfo& die, Comm comm) {
-  return comm == Comm::kHost && die.kind != DieKind::kCpu ? kBusGbPerS / 2 : RemoteGbPerS(die);
+Figure ExchangeGbPerS(const Machine& machine, const DieInfo& die, Comm comm) {
+  if (comm == Comm::kHost && die.kind != DieKind::kCpu) return {std::nullopt, kBusGbPerS / 2};
+  return {machine.measured.copy_gb_per_s, RemoteGbPerS(die)};
+}
+
+Figure RemoteGbPerS(const Machine& machine, const DieInfo& die) {
+  return {machine.measured.remote_gb_per_s, RemoteGbPerS(die)};
 }
 
 Comm FirstComm(const Plan& plan) { return plan.comms.empty() ? Comm::kNone : plan.comms[0]; }
 
 double ReadUs(double bytes, double gb_per_s) { return bytes / gb_per_s / 1e3; }
+
+Streaming Balance(double local_gb_per_s, double remote_gb_per_s, double barrier_us) {
+  constexpr size_t kNever = std::numeric_limits<size_t>::max();
+  const double share = remote_gb_per_s / (local_gb_per_s + remote_gb_per_s);
+  if (!(local_gb_per_s > 0 && share > 0 && share <= 1)) return {0, kNever};
+  // A message each way, each with work on both dies; against the owner's time for the rows it gives away.
+  const double hand_off_us = 4 * barrier_us;
+  const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
+  return {share, min_bytes < 0x1p60 ? static_cast<size_t>(std::llround(min_bytes)) : kNever};
+}
 
 // Each die's weights get made-up addresses of their own, so that an op shows whose memory it reads.
 constexpr int kDieAddressBits = 52;
@@ -196,8 +228,11 @@ class Timeline {
   Moment AfterExchange(int index, const Moment& start, size_t floats) const {
     const DieInfo& die = machine_.dies[index];
     const Comm comm = FirstComm(plan_);
-    const double transfer_us = ReadUs(static_cast<double>(floats * sizeof(float)), ExchangeGbPerS(die, comm));
-    return {start.us + BarrierUs(die.kind, comm) + transfer_us, start.barriers + 1};
+    const Figure barrier_us = BarrierUs(machine_, comm);
+    size_t bytes = floats * sizeof(float);
+    if (barrier_us.measured) bytes -= std::min(bytes, MeasuredLink::kBarrierBytes);
+    const double transfer_us = ReadUs(static_cast<double>(bytes), ExchangeGbPerS(machine_, die, comm).value);
+    return {start.us + barrier_us.value + transfer_us, start.barriers + 1};
   }
 
   double ComputeUs(int index, const Op& op) const {
@@ -217,7 +252,7 @@ class Timeline {
     const size_t offset = address & ((uintptr_t{1} << kDieAddressBits) - 1);
     // It is the last of a die's weights that stay on the host.
     if (offset >= plan_.dies[owner].weight_bytes - plan_.dies[owner].paged_bytes) return kBusGbPerS;
-    return owner == index ? die.read_gb_per_s : RemoteGbPerS(die);
+    return owner == index ? die.read_gb_per_s : RemoteGbPerS(machine_, die).value;
   }
 
   const Machine& machine_;
@@ -263,12 +298,16 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
   const DieInfo& die = machine.dies[0];
   if (!plan.comms.empty()) {
     const Comm comm = FirstComm(plan);
-    lines.push_back(absl::StrFormat("an exchange by --comm %s takes %.3g us, and moves %.4g GB/s",
-                                    std::string(ToString(comm)), BarrierUs(die.kind, comm),
-                                    ExchangeGbPerS(die, comm)));
+    const Figure barrier = BarrierUs(machine, comm);
+    const Figure rate = ExchangeGbPerS(machine, die, comm);
+    lines.push_back(absl::StrFormat("an exchange by --comm %s takes %.3g us%s, and moves %.4g GB/s%s",
+                                    std::string(ToString(comm)), barrier.value, barrier.note(), rate.value,
+                                    rate.note()));
   }
   if (plan.arrangement.streaming) {
-    lines.push_back(absl::StrFormat("a die reads the other's weights at %.4g GB/s", RemoteGbPerS(die)));
+    const Figure rate = RemoteGbPerS(machine, die);
+    lines.push_back(
+        absl::StrFormat("a die reads the other's weights at %.4g GB/s%s", rate.value, rate.note()));
   }
   if (std::any_of(plan.dies.begin(), plan.dies.end(),
                   [](const DiePlan& one) { return one.paged_bytes > 0; })) {
@@ -282,13 +321,12 @@ double RemoteGbPerS(const DieInfo& die) {
 }
 
 Streaming StreamingFor(double local_gb_per_s, double remote_gb_per_s, DieKind kind, Comm comm) {
-  constexpr size_t kNever = std::numeric_limits<size_t>::max();
-  const double share = remote_gb_per_s / (local_gb_per_s + remote_gb_per_s);
-  if (!(local_gb_per_s > 0 && share > 0 && share <= 1)) return {0, kNever};
-  // A message each way, each with work on both dies; against the owner's time for the rows it gives away.
-  const double hand_off_us = 4 * BarrierUs(kind, comm);
-  const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
-  return {share, min_bytes < 0x1p60 ? static_cast<size_t>(std::llround(min_bytes)) : kNever};
+  return Balance(local_gb_per_s, remote_gb_per_s, BarrierUs(kind, comm));
+}
+
+Streaming PredictedStreaming(const Machine& machine, Comm comm) {
+  return Balance(machine.dies[0].read_gb_per_s, RemoteGbPerS(machine, machine.dies[1]).value,
+                 BarrierUs(machine, comm).value);
 }
 
 }  // namespace tandem

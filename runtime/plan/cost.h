@@ -27,4 +27,7 @@ double RemoteGbPerS(const DieInfo& die);
 // read it, and the size from which that repays the hand-off.
 Streaming StreamingFor(double local_gb_per_s, double remote_gb_per_s, DieKind kind, Comm comm);
 
+// The same from the rates that are assumed for a machine's first two dies, or were measured on them.
+Streaming PredictedStreaming(const Machine& machine, Comm comm);
+
 }  // namespace tandem

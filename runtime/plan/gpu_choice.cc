@@ -70,6 +70,11 @@ std::vector<int> TakeFewest(const std::vector<int>& candidates, const GpuInfo& g
 
 }  // namespace
 
+std::string SharedSwitch(const GpuInfo& a, const GpuInfo& b, const std::string& pci_devices) {
+  const PciPath path = PathOf(a, pci_devices);
+  return ShareSwitch(path, PathOf(b, pci_devices)) ? path[path.size() - 3] : "";
+}
+
 std::vector<int> OrderByTopology(const std::vector<GpuInfo>& gpus, const std::string& pci_devices) {
   const size_t count = gpus.size();
   std::vector<PciPath> paths(count);

@@ -23,6 +23,9 @@ struct GpuChoice {
 absl::StatusOr<GpuChoice> ChooseGpus(const std::vector<GpuInfo>& gpus, const ModelSpec& spec,
                                      const RunConfig& config, const std::string& pci_devices = kPciDevices);
 
+// The address of the PCIe switch that both GPUs are directly behind. Empty if none is, or none is known.
+std::string SharedSwitch(const GpuInfo& a, const GpuInfo& b, const std::string& pci_devices = kPciDevices);
+
 // The ordinals, so ordered that the dies of one board or PCIe switch adjoin, and near boards too. Whole
 // boards come before lone dies, which would shift a pair across two groups. Otherwise the order is kept.
 std::vector<int> OrderByTopology(const std::vector<GpuInfo>& gpus,

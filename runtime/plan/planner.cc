@@ -176,11 +176,8 @@ absl::StatusOr<Option> PlanScheme(const ModelSpec& spec, const RunConfig& config
   plan.links = std::move(memory.links);
   plan.dies = std::move(memory.dies);
   if (plan.arrangement.streaming) {
-    const DieInfo& owner = machine.dies[0];
     plan.arrangement.streaming =
-        config.stream_share
-            ? Streaming{*config.stream_share, 0}
-            : StreamingFor(owner.read_gb_per_s, RemoteGbPerS(machine.dies[1]), owner.kind, plan.comms[0]);
+        config.stream_share ? Streaming{*config.stream_share, 0} : PredictedStreaming(machine, plan.comms[0]);
   }
 
   plan.config = config;

@@ -10,6 +10,7 @@
 #include "comm/link.h"
 #include "kernels/die_info.h"
 #include "kernels/footprint.h"
+#include "runtime/plan/measured_link.h"
 #include "runtime/plan/program.h"
 
 namespace tandem {
@@ -18,7 +19,8 @@ namespace tandem {
 struct Machine {
   std::vector<DieInfo> dies;
   const Footprint* footprint = nullptr;
-  absl::Status peer_access;  // Why the dies cannot use each other's memory, if they cannot.
+  absl::Status peer_access;    // Why the dies cannot use each other's memory, if they cannot.
+  MeasuredLink measured = {};  // Empty unless a saved probe is used.
 };
 
 struct DiePlan {
