@@ -1,7 +1,7 @@
 tandem_library(comm SOURCES *.cc LINKS tandem_base)
 if(TANDEM_HAS_CUDA)
   tandem_library(comm_cuda SOURCES cuda/*.cc LINKS tandem_comm tandem_cuda)
-  target_link_libraries(tandem_comm_cuda PRIVATE CUDA::cudart_static)
+  target_link_libraries(tandem_comm_cuda PRIVATE tandem_cudart)
 else()
   tandem_library(comm_cuda SOURCES no_cuda/*.cc LINKS tandem_comm)
 endif()

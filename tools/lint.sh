@@ -52,12 +52,11 @@ if ((${#cpp[@]})); then
   need_build_packages
   need_test_packages
   need_packages clang-format clang-tidy g++-11
-  need_cuda11
   want_llama_cpp
   check clang-format clang-format --dry-run --Werror "${cpp[@]}"
 
   # Configured only for the compiler's flags, and again each time, to find new files.
-  use_toolkit "$CUDA11/bin/nvcc" 37
+  use_private_toolkit 37
   configure build-lint "${CUDA_OPTIONS[@]}"
   cmake build-lint >/dev/null
   check clang-tidy "$VENV/bin/python" tools/checks/tidy.py --build build-lint --cuda "$CUDA11" \

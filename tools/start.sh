@@ -15,7 +15,7 @@ if [[ ${1:-} == --k80 || ${1:-} == --cpu ]]; then
   shift
 fi
 
-need_build_packages
+need_host_toolchain
 choose_toolchain "$mode"
 configure "$BUILD" -DTANDEM_TESTS=OFF "${CUDA_OPTIONS[@]}"
 compile "$BUILD" tandem

@@ -1,38 +1,47 @@
 # shellcheck shell=bash
-# What neither Debian nor PyPI has in a usable build comes from conda-forge, through whichever conda
-# client the machine has. None of it is needed to run a model.
+# What the system lacks in a usable build comes from conda-forge, through whichever conda client the
+# machine has, or else through rattler, the conda project's own library, from PyPI.
 
 LLAMA_CPP=$CACHE/llama.cpp
 NCCL_KEPLER=$CACHE/nccl-cuda-11.8
+RATTLER=$CACHE/rattler
 
 conda_client() { command -v micromamba || command -v mamba || command -v conda; }
 
-# conda_create ARGUMENT... FOLDER
-conda_create() {
-  local folder=${*: -1} arguments=("${@:1:$#-1}")
-  say "fetching ${arguments[-1]} into $folder (once)"
-  "$(conda_client)" create --yes --quiet --override-channels -c conda-forge -p "$folder" "${arguments[@]}" >&2 ||
-    fail "could not fetch ${arguments[-1]} from conda-forge; check the network and the free space in $CACHE"
+install_rattler() {
+  say "found none of micromamba, mamba and conda; fetching a conda client into $1 (once)"
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages ca-certificates python3 python3-venv
+  { python3 -m venv "$1" && "$1/bin/python" -m pip install --quiet --only-binary :all: "$(rattler_pin)"; } >&2 ||
+    fail "could not install $(rattler_pin) from PyPI; check the network, or put micromamba on PATH"
 }
 
-# want_from_conda FOLDER WITHOUT_IT [OPTION...] PACKAGE: if it cannot be had, says WITHOUT_IT and goes on.
-want_from_conda() {
-  local folder=$1 without_it=$2
-  shift 2
+rattler_pin() { grep '^py-rattler==' "$REQUIREMENTS"; }
+
+# conda_create ARGUMENT... FOLDER
+conda_create() {
+  local folder=${*: -1} arguments=("${@:1:$#-1}") client
   if conda_client >/dev/null; then
-    provide "$folder" "$*" conda_create "$@" || say "until that works, $without_it"
-  elif [[ ! -f $folder/.complete ]]; then
-    say "found none of micromamba, mamba and conda; until one is installed, $without_it"
+    client=("$(conda_client)" create --yes --quiet --override-channels -c conda-forge)
+  else
+    provide "$RATTLER" "$(rattler_pin) $(python3 --version 2>&1)" install_rattler || exit
+    client=(env "RATTLER_CACHE_DIR=$RATTLER/cache" "$RATTLER/bin/python" "$ROOT/tools/setup/conda_create.py")
   fi
+  say "fetching ${folder##*/} from conda-forge into $folder (once)"
+  "${client[@]}" -p "$folder" "${arguments[@]}" >&2 ||
+    fail "could not fetch ${arguments[*]} from conda-forge; check the network and the free space in $CACHE"
 }
+
+# need_from_conda FOLDER [OPTION...] PACKAGE...
+need_from_conda() { provide "$1" "${*:2}" conda_create "${@:2}"; }
 
 # The independent reference of the cross-check tests.
 want_llama_cpp() {
-  want_from_conda "$LLAMA_CPP" "the comparisons with llama.cpp are skipped" 'llama.cpp=9222=cpu_*'
+  need_from_conda "$LLAMA_CPP" 'llama.cpp=9222=cpu_*' ||
+    say "until that works, the comparisons with llama.cpp are skipped"
 }
 
 # A build of NCCL that still carries Kepler code.
 want_kepler_nccl() {
-  want_from_conda "$NCCL_KEPLER" "--comm nccl needs an NCCL for CUDA 11 on LD_LIBRARY_PATH" \
-    --no-deps nccl=2.27.3.1=h03a54cd_0
+  need_from_conda "$NCCL_KEPLER" --no-deps nccl=2.27.3.1=h03a54cd_0 ||
+    say "until that works, --comm nccl needs NCCL 2.14 to 2.27 for CUDA 11, named with --nccl-lib"
 }

@@ -4,6 +4,13 @@
 
 CUDA11=$CACHE/cuda-11.8
 
+cannot_fetch_cuda11() {
+  fail "found no working CUDA 11.4 to 11.8, and can fetch one only on Debian 12 for x86-64. Download the" \
+    "runfile of 11.8.0 from NVIDIA's CUDA Toolkit Archive, and install it without its driver, which has dropped" \
+    "the K80: sudo sh cuda_11.8.0_520.61.05_linux.run --silent --toolkit --override. If it goes elsewhere" \
+    "than /usr/local, set CUDACXX to its nvcc. The portable tarball needs no toolkit: see docs/k80.md."
+}
+
 # Prints a sources.list line for bookworm's non-free part of each mirror that serves this machine's
 # bookworm main.
 non_free_sources() {
@@ -17,8 +24,7 @@ download_cuda11() {
   local work=$1
   mkdir -p "$work"/{lists/partial,cache,none}
   non_free_sources >"$work/cuda.list"
-  [[ -s $work/cuda.list ]] ||
-    fail "CUDA 11.8 can be fetched on Debian 12 only; install it yourself and set CUDACXX to its nvcc"
+  [[ -s $work/cuda.list ]] || cannot_fetch_cuda11
   local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/cuda.list" -o "Dir::Etc::SourceParts=$work/none"
     -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o "APT::Sandbox::User=$(id -un)")
   "${apt[@]}" update >&2 || say "a mirror has no non-free part; trying the others"
@@ -30,6 +36,7 @@ download_cuda11() {
 # Debian scatters the toolkit over /usr. This gathers it in NVIDIA's layout, which CMake and clang expect.
 unpack_cuda11() {
   local prefix=$1 work=$1/work deb
+  [[ $(uname -m) == x86_64 && $(distribution) == "debian 12" ]] || cannot_fetch_cuda11
   say "fetching CUDA 11.8 into $prefix (1.1 GB, once)"
   download_cuda11 "$work"
   for deb in "$work"/*.deb; do
@@ -55,8 +62,4 @@ PROFILE
   rm -rf "$work"
 }
 
-need_cuda11() {
-  [[ $(uname -m) == x86_64 ]] ||
-    fail "CUDA 11.8 can be fetched for x86-64 only; install it yourself and set CUDACXX to its nvcc"
-  provide "$CUDA11" "11.8" unpack_cuda11
-}
+need_cuda11() { provide "$CUDA11" "11.8" unpack_cuda11; }

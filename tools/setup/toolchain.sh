@@ -4,7 +4,7 @@
 OLDEST_CUDA=11040 # In the driver's notation: 1000 * major + 10 * minor.
 OLDEST_CARD=35
 
-build_list_gpus() { mkdir "$1" && g++ "$ROOT/tools/setup/list_gpus.cc" -o "$1/list_gpus" -ldl; }
+build_list_gpus() { mkdir "$1" && "${CXX:-g++}" "$ROOT/tools/setup/list_gpus.cc" -o "$1/list_gpus" -ldl; }
 
 # Whether the PCI bus has a display or 3D controller by NVIDIA, with or without a driver.
 has_nvidia_card() {
@@ -54,36 +54,65 @@ suits() {
     architectures "$1" "${@:3}" >/dev/null
 }
 
-# find_toolkit DRIVER CARD...: prints the first installed nvcc that suits, or nothing.
-find_toolkit() {
-  local nvcc
-  while IFS= read -r nvcc; do
-    if suits "$nvcc" "$@"; then
-      echo "$nvcc"
-      return
-    fi
-  done < <(installed_toolkits)
+gcc_major_version() { "${CXX:-g++}" -dumpversion | cut -d. -f1; }
+
+run_trial() {
+  local nvcc=$1 host=$2 folder=$3
+  mkdir "$folder"
+  timeout 600 "$nvcc" -ccbin "$host" -std=c++17 -Wno-deprecated-gpu-targets "$ROOT/tools/setup/trial.cu" \
+    -o "$folder/trial" >"$folder/log" 2>&1 ||
+    fail "$nvcc fails a trial compile with $host: $(grep -m1 -iE 'error|fatal' "$folder/log"); see $folder/log"
+  rm -f "$folder/trial"
 }
 
-gcc_major_version() { g++ -dumpversion | cut -d. -f1; }
+# passes_trial NVCC HOST_COMPILER: a pass is remembered until either program changes.
+passes_trial() {
+  provide "$CACHE/trials/$(cksum <<<"$*" | cut -d' ' -f1)" \
+    "$("$1" --version; "$2" --version 2>&1; cksum <"$ROOT/tools/setup/trial.cu")" run_trial "$1" "$2"
+}
 
-# use_toolkit NVCC CARD...: sets CUDA_OPTIONS. Without cards, third_party/cuda.cmake picks architectures.
+# use_toolkit NVCC CARD...: sets CUDA_OPTIONS, or says why NVCC does not work and returns 1. Without cards,
+# third_party/cuda.cmake picks architectures.
 use_toolkit() {
-  local nvcc=$1
+  local nvcc=$1 host=${CUDAHOSTCXX:-${CXX:-g++}} is_cuda11=false
   shift
-  CUDA_OPTIONS=("-DCMAKE_CUDA_COMPILER=$nvcc")
-  (($# == 0)) || CUDA_OPTIONS+=("-DCMAKE_CUDA_ARCHITECTURES=$(architectures "$nvcc" "$@")")
+  (($(toolkit_version "$nvcc") >= 12000)) || is_cuda11=true
   # CUDA 11 refuses g++ 12. Only the .cu files need the older one.
-  if [[ -z ${CUDAHOSTCXX:-} ]] && (($(toolkit_version "$nvcc") < 12000 && $(gcc_major_version) > 11)); then
+  if [[ -z ${CUDAHOSTCXX:-} ]] && $is_cuda11 && (($(gcc_major_version) > 11)); then
     need_packages g++-11
-    CUDA_OPTIONS+=(-DCMAKE_CUDA_HOST_COMPILER=g++-11)
+    host=g++-11
   fi
+  if ! passes_trial "$nvcc" "$host"; then
+    [[ -z ${CUDAHOSTCXX:-} ]] && $is_cuda11 && is_portable && host=$(need_portable_gcc10) &&
+      passes_trial "$nvcc" "$host" || return 1
+    say "it passes with $host, which will compile the .cu files"
+  fi
+  CUDA_OPTIONS=("-DCMAKE_CUDA_COMPILER=$nvcc")
+  [[ $host == g++ ]] || CUDA_OPTIONS+=("-DCMAKE_CUDA_HOST_COMPILER=$host")
+  (($# == 0)) || CUDA_OPTIONS+=("-DCMAKE_CUDA_ARCHITECTURES=$(architectures "$nvcc" "$@")")
+}
+
+# use_installed_toolkit DRIVER CARD...: uses the first that suits and works, or returns 1.
+use_installed_toolkit() {
+  local nvcc installed
+  mapfile -t installed < <(installed_toolkits)
+  for nvcc in "${installed[@]}"; do
+    suits "$nvcc" "$@" && use_toolkit "$nvcc" "${@:2}" && return
+  done
+  return 1
+}
+
+# use_private_toolkit CARD...
+use_private_toolkit() {
+  need_cuda11
+  use_toolkit "$CUDA11/bin/nvcc" "$@" ||
+    fail "CUDA 11.8 does not work; unset CUDAHOSTCXX if it is set, or delete $CUDA11 to fetch it again"
 }
 
 # choose_toolchain auto|k80|cpu: fetches what is missing, and sets BUILD and CUDA_OPTIONS.
 # shellcheck disable=SC2034  # The callers read them.
 choose_toolchain() {
-  local mode=$1 answer driver found=() cards=() card nvcc
+  local mode=$1 answer driver found=() cards=() card
   BUILD=$ROOT/build
   CUDA_OPTIONS=(-DTANDEM_CUDA=OFF)
   [[ $mode != cpu ]] || return 0
@@ -103,7 +132,7 @@ choose_toolchain() {
   done
   if [[ -z $driver ]] && has_nvidia_card; then
     say "this machine has an NVIDIA card but no working driver, so models will run on the CPU." \
-      "Debian's non-free has nvidia-tesla-470-driver for a K80, and nvidia-driver for newer cards."
+      "A K80 needs version 470: nvidia-driver-470-server on Ubuntu, nvidia-tesla-470-driver in Debian's non-free."
   fi
   ((${#cards[@]})) || driver=
   ((${driver:-$OLDEST_CUDA} >= OLDEST_CUDA)) ||
@@ -117,20 +146,16 @@ choose_toolchain() {
     suits "$CUDACXX" "$driver" "${cards[@]}" ||
       fail "CUDACXX=$CUDACXX is no nvcc 11.4 or later that suits this driver and these cards" \
         "(${cards[*]:-none}); name another, or unset it"
-    nvcc=$CUDACXX
-  else
-    nvcc=$(find_toolkit "$driver" "${cards[@]}")
-  fi
-  if [[ -z $nvcc ]]; then
+    use_toolkit "$CUDACXX" "${cards[@]}" ||
+      fail "CUDACXX=$CUDACXX does not work; name a host compiler that it accepts in CUDAHOSTCXX, or unset it"
+  elif ! use_installed_toolkit "$driver" "${cards[@]}"; then
     if ((${#cards[@]} == 0)); then
       say "found no usable NVIDIA card or CUDA toolkit; building for the CPU"
       return
     fi
-    need_cuda11
-    nvcc=$CUDA11/bin/nvcc
+    use_private_toolkit "${cards[@]}"
   fi
 
-  use_toolkit "$nvcc" "${cards[@]}"
   if [[ $mode == k80 ]]; then
     want_kepler_nccl
     [[ ! -f $NCCL_KEPLER/.complete ]] || CUDA_OPTIONS+=("-DTANDEM_NCCL_DIR=$NCCL_KEPLER/lib")

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Builds packages for this machine's cards, and prints their paths.
+#
+#   tools/package.sh [--k80 | --cpu]    a .deb and a .tar.gz, which use the libraries of Debian 12
+#   tools/package.sh --portable         the K80 tarball, which needs only glibc 2.31 and driver 470
+
+# shellcheck source=tools/setup/all.sh
+. "$(dirname "$(readlink -f "$0")")/setup/all.sh"
+
+usage="usage: tools/package.sh [--k80 | --cpu | --portable]"
+case $* in
+  "") mode=auto ;;
+  --k80 | --cpu) mode=${1#--} ;;
+  --portable) mode=k80 TANDEM_TOOLCHAIN=portable ;;
+  -h | --help) echo "$usage" && exit ;;
+  *) say "unknown option $*; $usage" && exit 2 ;;
+esac
+
+need_host_toolchain
+choose_toolchain "$mode"
+options=(-DTANDEM_TESTS=OFF "${CUDA_OPTIONS[@]}")
+if [[ $BUILD == */build-k80 ]]; then
+  [[ -f $NCCL_KEPLER/.complete ]] || fail "a K80 package carries NCCL, which could not be fetched; see above"
+fi
+# No other machine has the libraries that were fetched privately.
+if is_portable || [[ ${CUDA_OPTIONS[*]} == *"$CACHE"* ]]; then
+  options+=(-DTANDEM_BUNDLE_NVIDIA=ON)
+fi
+if is_portable; then
+  options+=("-DTANDEM_BUNDLE_PREFIX=$PORTABLE")
+else
+  need_packages dpkg-dev file
+fi
+
+BUILD=$ROOT/build-package
+configure "$BUILD" "${options[@]}"
+compile "$BUILD" all
+rm -rf "$BUILD/packages"
+(cd "$BUILD" && cpack >&2) || fail "CPack failed; its reason is above"
+if is_portable; then
+  need_packages binutils python3
+  python3 "$ROOT/tools/checks/portable.py" "$BUILD"/packages/_CPack_Packages/*/TGZ/*/ >&2 ||
+    { rm -rf "$BUILD/packages" && fail "the tarball would not run everywhere, for the reasons above"; }
+fi
+rm -rf "$BUILD/packages/_CPack_Packages"
+printf '%s\n' "$BUILD"/packages/*
