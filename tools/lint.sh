@@ -25,7 +25,7 @@ for file in "${files[@]}"; do
     *.cc | *.h | *.cu | *.cuh | *.inc) cpp+=("$file") ;;
     tests/*.py) python+=("$file") ;;
     *.py) python+=("$file") typed+=("$file") ;;
-    *.sh | .ci/run) shell+=("$file") ;;
+    *.sh | *.bash | .ci/run) shell+=("$file") ;;
   esac
 done
 

@@ -16,6 +16,8 @@ from harness.llama_cpp import LlamaCpp
 from harness.program import Tandem, run
 
 ROOT = Path(__file__).resolve().parents[2]
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+CACHE = Path(os.environ.get("TANDEM_CACHE") or USER_CACHE / "tandem")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -63,11 +65,9 @@ def dies(request):
 @pytest.fixture(scope="session")
 def llama_cpp(tmp_path_factory):
     """llama.cpp's tools and logits."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("TANDEM_CACHE") or user_cache / "tandem")
-    prefix = Path(os.environ.get("TANDEM_LLAMA_CPP") or cache / "llama.cpp")
+    prefix = Path(os.environ.get("TANDEM_LLAMA_CPP") or CACHE / "llama.cpp")
     if not (prefix / "bin" / "llama-quantize").exists():
-        unavailable(f"no llama.cpp in {prefix}; install micromamba or conda, and run tools/test.sh again")
+        unavailable(f"no llama.cpp in {prefix}; tools/test.sh fetches it")
     return LlamaCpp(prefix, tmp_path_factory.mktemp("llama_cpp"))
 
 

@@ -25,6 +25,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 TOOLKITS = {
     "11.2": [35, 37, 50, 61, 75, 86],
     "11.4": [35, 37, 50, 61, 75, 86],
+    "11.6": [35, 37, 50, 61, 75, 86],
     "11.8": [35, 37, 50, 61, 75, 86, 90],
     "12.4": [50, 61, 75, 86, 90],
     "13.0": [75, 86, 90, 100, 120],
@@ -39,11 +40,34 @@ def folder(tmp_path):
 
 
 def setup_steps(folder, script, env=None, **options):
-    env = {"TANDEM_CACHE": folder / "cache", "CUDACXX": None, **(env or {})}
+    env = {
+        "TANDEM_CACHE": folder / "cache",
+        "CUDACXX": None,
+        "CXX": None,
+        "TANDEM_TOOLCHAIN": None,
+        **(env or {}),
+    }
     return run("bash", "-c", '. "$0"\n' + script, TOOLS / "setup" / "all.sh", env=env, cwd=folder, **options)
 
 
-def choose(folder, mode, driver, cards, installed, **options):
+# Like the real ones, the pretend 11.4 fails with the portable g++ 11. The pretend 11.6 fails with any.
+NVCC = """#!/bin/sh
+case "{version} $2" in
+  11.4*/portable/* | "11.6 "?*) echo "error: parameter packs not expanded"; exit 1 ;;
+esac
+echo "release {version}, V{version}.1"; printf "%s\\n" {codes}
+"""
+PRIVATE_TOOLKIT = 'need_cuda11() { CUDA11="cuda 11.8"; }'
+UBUNTU = """
+    distribution() { echo ubuntu 20.04; }
+    uname() { echo x86_64; }
+    need_from_conda() { mkdir -p "$1/bin" && ln -s "$(command -v g++)" "$1/$PORTABLE_CXX"; }
+    gcc_major_version() { echo 11; }
+    need_host_toolchain
+"""
+
+
+def choose(folder, mode, driver, cards, installed, machine=PRIVATE_TOOLKIT, **options):
     """Runs choose_toolchain on a machine with that driver, those cards and those toolkits."""
     defines = [f"-DVERSION={driver}", "-DCARDS=" + ",".join(map(str, cards or [0]))]
     run("g++", "-xc++", "-shared", "-fPIC", *defines, "-o", folder / "libcuda.so.1", "-", input=DRIVER)
@@ -51,11 +75,11 @@ def choose(folder, mode, driver, cards, installed, **options):
         nvcc = folder / f"cuda {version}" / "bin" / "nvcc"
         nvcc.parent.mkdir(parents=True)
         codes = " ".join(f"sm_{card}" for card in known)
-        nvcc.write_text(f'#!/bin/sh\necho "release {version}, V{version}.1"; printf "%s\\n" {codes}\n')
+        nvcc.write_text(NVCC.format(version=version, codes=codes))
         nvcc.chmod(0o755)
     script = f"""
         installed_toolkits() {{ for v in {" ".join(installed)}; do echo "cuda $v/bin/nvcc"; done; }}
-        need_cuda11() {{ CUDA11="cuda 11.8"; }}
+        {machine}
         need_packages() {{ :; }}
         want_kepler_nccl() {{ :; }}
         choose_toolchain {mode}
@@ -70,6 +94,8 @@ def choose(folder, mode, driver, cards, installed, **options):
         ("auto", 11040, [37, 37], [], "build-k80", "11.8", "37-real"),
         ("auto", 11040, [37, 37, 30], ["12.4", "11.2", "11.4"], "build-k80", "11.4", "37-real"),
         ("auto", 11040, [61, 37, 37], ["12.4"], "build-k80", "11.8", "37-real;61-real"),
+        ("auto", 11040, [37, 37], ["11.6", "11.4"], "build-k80", "11.4", "37-real"),
+        ("auto", 11040, [37, 37], ["11.6"], "build-k80", "11.8", "37-real"),
         ("auto", 13000, [90], ["13.0", "12.4"], "build", "13.0", "90-real"),
         ("auto", 12020, [86], ["13.0", "12.4"], "build", "12.4", "86-real"),
         ("auto", 13000, [61], ["13.0"], "build", "11.8", "61-real"),
@@ -96,6 +122,28 @@ def test_a_driver_that_is_too_old_is_refused(folder):
 def test_a_toolkit_named_by_hand_is_never_replaced(folder):
     result = choose(folder, "auto", 11040, [37], ["11.4"], env={"CUDACXX": "cuda 13.0/bin/nvcc"}, status=1)
     assert "CUDACXX=cuda 13.0/bin/nvcc" in result.stderr
+
+
+def test_a_named_toolkit_that_fails_its_trial_says_why(folder):
+    result = choose(folder, "k80", 11040, [37], [], env={"CUDACXX": "cuda 11.6/bin/nvcc"}, status=1)
+    assert "parameter packs" in result.stderr
+    assert "CUDAHOSTCXX" in result.stderr
+
+
+@pytest.mark.parametrize(("toolkit", "compiler"), [("11.8", "portable"), ("11.4", "portable-gcc10")])
+def test_ubuntu_gets_a_compiler_that_its_toolkit_accepts(folder, toolkit, compiler):
+    options = choose(folder, "auto", 11040, [37, 37], [toolkit], UBUNTU).stdout
+    assert f"CUDA_COMPILER=cuda {toolkit}/" in options
+    assert f"HOST_COMPILER={folder}/cache/{compiler}/bin/" in options
+
+
+def test_ubuntu_without_a_toolkit_is_told_how_to_get_one(folder):
+    assert "--toolkit" in choose(folder, "auto", 11040, [37, 37], ["12.4"], UBUNTU, status=1).stderr
+
+
+def test_an_unknown_toolchain_is_refused(folder):
+    result = setup_steps(folder, "need_host_toolchain", {"TANDEM_TOOLCHAIN": "mine"}, status=1)
+    assert "system or portable" in result.stderr
 
 
 def test_a_download_is_redone_only_if_it_broke_off_or_its_recipe_changed(folder):

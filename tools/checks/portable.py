@@ -1,4 +1,4 @@
-"""Checks that an unpacked tarball needs nothing from a machine but glibc 2.31. Runs on Python 3.8 and later."""
+"""Checks that an unpacked tarball needs nothing but glibc 2.31. Runs on Python 3.8 and later."""
 
 from __future__ import annotations
 

@@ -10,7 +10,6 @@ conda_client() { command -v micromamba || command -v mamba || command -v conda; 
 
 install_rattler() {
   say "found none of micromamba, mamba and conda; fetching a conda client into $1 (once)"
-  python3 -c 'import ensurepip' 2>/dev/null || need_packages ca-certificates python3 python3-venv
   { python3 -m venv "$1" && "$1/bin/python" -m pip install --quiet --only-binary :all: "$(rattler_pin)"; } >&2 ||
     fail "could not install $(rattler_pin) from PyPI; check the network, or put micromamba on PATH"
 }
@@ -23,7 +22,8 @@ conda_create() {
   if conda_client >/dev/null; then
     client=("$(conda_client)" create --yes --quiet --override-channels -c conda-forge)
   else
-    provide "$RATTLER" "$(rattler_pin) $(python3 --version 2>&1)" install_rattler || exit
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages ca-certificates python3 python3-venv
+    provide "$RATTLER" "$(rattler_pin) $(python3 --version)" install_rattler || exit
     client=(env "RATTLER_CACHE_DIR=$RATTLER/cache" "$RATTLER/bin/python" "$ROOT/tools/setup/conda_create.py")
   fi
   say "fetching ${folder##*/} from conda-forge into $folder (once)"

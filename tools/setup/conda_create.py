@@ -9,7 +9,9 @@ import rattler
 
 
 async def create(prefix: Path, specs: "list[str]", dependencies: bool) -> None:
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    # rattler wants a build's name after a space.
+    strict = [spec.replace("=", " ") if spec.count("=") == 2 else spec for spec in specs]
+    records = await rattler.solve(["conda-forge"], strict, virtual_packages=rattler.VirtualPackage.detect())
     if not dependencies:
         wanted = {spec.split("=")[0] for spec in specs}
         records = [record for record in records if record.name.normalized in wanted]

@@ -9,7 +9,7 @@ HOST_OPTIONS=()
 BUILD_PACKAGES=(ca-certificates ccache cmake g++ ninja-build pkg-config
   libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libpcre2-dev libspdlog-dev libssl-dev
   nlohmann-json3-dev prometheus-cpp-dev)
-TEST_PACKAGES=(chromium libgmock-dev libgtest-dev)
+TEST_PACKAGES=(chromium dpkg-dev file libgmock-dev libgtest-dev)
 PORTABLE_PACKAGES=(gxx_impl_linux-64=11.4 sysroot_linux-64=2.28 ccache cmake=3.31 ninja patchelf pkg-config
   boost-cpp=1.74 cli11=2.3.2 libabseil=20220623.0 libcurl nlohmann_json=3.11 openssl=3 pcre2=10
   prometheus-cpp=1 spdlog=1.10 zlib)
@@ -50,7 +50,7 @@ need_host_toolchain() {
   need_from_conda "$PORTABLE" "${PORTABLE_PACKAGES[@]}"
   export PATH=$PORTABLE/bin:$PATH CXX=$PORTABLE/$PORTABLE_CXX
   # By name, librt is that of the old glibc. CMake would look for the system's.
-  HOST_OPTIONS=("-DCMAKE_PREFIX_PATH=$PORTABLE" -DCUDAToolkit_rt_LIBRARY=rt)
+  HOST_OPTIONS=("-DCMAKE_PREFIX_PATH=$PORTABLE" -DCUDAToolkit_rt_LIBRARY:STRING=-lrt)
 }
 
 # The headers of g++ 11.2 and later defeat nvcc 11.4 and 11.5. Prints the compiler for those.

@@ -1,0 +1,66 @@
+"""Each rule of the machine-code check, against small kernels that keep it and that break it."""
+
+import json
+import sys
+
+import pytest
+
+from conftest import CACHE, ROOT, unavailable
+from harness.program import run
+
+CUDA = CACHE / "cuda-11.8"
+KEPLER = "-gencode=arch=compute_37,code=sm_37"
+
+
+@pytest.fixture
+def check(tmp_path):
+    if not (CUDA / ".complete").exists():
+        unavailable("needs the private CUDA 11.8, which tools/lint.sh fetches")
+
+    def compile_and_check(*flags, status=1, name="matvec.cu.o"):
+        nvcc = [
+            CUDA / "bin" / "nvcc",
+            "-ccbin=g++-11",
+            "-std=c++17",
+            f"-I{ROOT}",
+            "-c",
+            "-o",
+            tmp_path / name,
+        ]
+        run(*nvcc, *flags, ROOT / "tests" / "e2e" / "harness" / "marked_loops.cu")
+        tool = [sys.executable, ROOT / "tools" / "checks" / "machine_code.py", "--cuda", CUDA]
+        return run(*tool, "--json", tmp_path / "counts.json", tmp_path / name, status=status).stderr
+
+    return compile_and_check
+
+
+def test_good_code_passes_and_is_counted(check, tmp_path):
+    # Loading may spill.
+    assert check(KEPLER, "-DSPILL", name="repack.cu.o", status=0) == ""
+    loops = json.loads((tmp_path / "counts.json").read_text())["loops"]
+    assert len(loops) == 8
+    for loop in loops:
+        assert (loop["weights"], loop["instructions"]["FFMA"], loop["instructions"]["LD"]) == (128, 128, 16)
+        assert 272 / 128 < loop["instructions_per_weight"] < 290 / 128
+
+
+def test_independent_faults_are_each_named(check):
+    errors = check("-arch=sm_37", "-DSPILL", "-DNEW_CALLS", "-DLONGER", "-DFLUSH_ONE")
+    assert "holds PTX" in errors
+    assert "Crowded spills" in errors
+    assert "cudaLaunchKernelExC, which is newer than CUDA 11.4" in errors
+    assert "refers to cuInit" in errors
+    assert errors.count("flushes denormals") == 8
+    assert [line.split()[-1] for line in errors.splitlines() if "per weight" in line] == ["2.6", "3.0"]
+
+
+def test_code_for_another_card_fails(check):
+    errors = check("-gencode=arch=compute_52,code=sm_52")
+    assert "only 0 of 8 kernels have sm_37 code" in errors
+    assert "no kernel has a marked Q3_K loop" in errors
+
+
+def test_fast_math_and_a_marker_outside_its_loop_fail(check):
+    errors = check(KEPLER, "--use_fast_math", "-DMARK_OUTSIDE")
+    assert errors.count("compiled with flush-to-zero") == 8
+    assert errors.count("too few multiply-adds") == 8

@@ -1,0 +1,74 @@
+"""Reads the kernels of an object file, through cuobjdump and binutils."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?P\w )?\s*([A-Z][\w.]*) ?(.*?);", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    opcode: str  # With its modifiers, as in FFMA.FTZ.
+    operands: str
+
+    @property
+    def name(self) -> str:
+        return self.opcode.split(".")[0]
+
+    @property
+    def number(self) -> int:
+        """The last operand: a branch's target, or a marker's value."""
+        return int(self.operands.split()[-1], 16)
+
+
+@dataclass
+class Kernel:
+    name: str
+    registers: int
+    local_bytes: int
+    code: list[Instruction]
+
+
+@dataclass
+class ObjectFile:
+    name: str
+    undefined: list[str]
+    registered_kernels: int  # Those that its host code can launch.
+    has_ptx: bool
+    kernels: list[Kernel]  # Those that have code for the architecture.
+
+
+def _output(*command: str | Path, cuda: Path | None = None) -> str:
+    path = os.environ["PATH"] if cuda is None else f"{cuda / 'bin'}:{os.environ['PATH']}"
+    env = {**os.environ, "PATH": path, "LC_ALL": "C"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    if result.returncode != 0:
+        raise SystemExit(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+def _short_name(symbol: str) -> str:
+    name = re.sub(r"^void |tandem::|cuda::|\(anonymous namespace\)::", "", _output("c++filt", symbol))
+    return re.sub(r"\([^<>]*\)$", "", name.strip())
+
+
+def read_object(path: Path, cuda: Path, architecture: str) -> ObjectFile:
+    undefined = _output("nm", "--undefined-only", "--format=just-symbols", path).split()
+    found = ObjectFile(path.name.removesuffix(".o"), undefined, 0, False, [])
+    if "__cudaRegisterFunction" not in undefined:
+        return found
+    found.registered_kernels = _output("readelf", "--wide", "--relocs", path).count("__cudaRegisterFunction")
+    found.has_ptx = "PTX file" in _output("cuobjdump", "--list-ptx", path, cuda=cuda)
+
+    dump = _output("cuobjdump", "--gpu-architecture", architecture, "-res-usage", "-sass", path, cuda=cuda)
+    listings = dict(re.findall(r"Function : (\S+)\n(.*?)\n\s+\.{10}", dump, re.DOTALL))
+    for symbol, registers, stack, local in re.findall(
+        r"Function (\S+):\n\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump
+    ):
+        code = [Instruction(int(at, 16), *rest) for at, *rest in INSTRUCTION.findall(listings[symbol])]
+        found.kernels.append(Kernel(_short_name(symbol), int(registers), int(stack) + int(local), code))
+    return found
