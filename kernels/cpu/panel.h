@@ -4,13 +4,15 @@
 // A float panel is [column][row], padded with zeros to whole runs of 8 columns.
 // A quantised panel is a series of blocks, each as wide as the file's:
 //
-//   f16     d[row]
-//   f16     dmin[row]                      Scaling::kScaleAndMin only
-//   int8    scales[slice][row][2]          not for Scaling::kNone
+//   f16     unit[row]                      a bfloat16 for MXFP4
+//   f16     min_unit[row]                  if the type has minima
+//   int8    scales[pair][row][2]           a pair for each slice, or for two slices; see Scaling
 //   uint8   codes[slice][plane][row][run]
 //
 // A slice is 32 columns, or 4 runs. The 8 codes of a run form one little-endian string of `bits` bytes,
-// and byte k of it is in plane k. One rule thus unpacks every type.
+// and byte k of it is in plane k. One rule thus unpacks every type. The IQ3 types' grid points and signs are
+// spelt out as 4-bit codes, since a byte shuffle looks those up much faster than a gather finds a point.
+// Codes of 8 bits are signed.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +21,7 @@
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/dtype.h"
 #include "kernels/ops.h"
+#include "kernels/quant/blocks.h"
 
 namespace tandem::cpu {
 
@@ -27,47 +30,36 @@ inline constexpr int kRunCols = 8;
 inline constexpr int kSliceRuns = 4;
 inline constexpr int kSliceCols = kSliceRuns * kRunCols;
 inline constexpr size_t kPlaneBytes = size_t{kPanelRows} * kSliceRuns;
-inline constexpr size_t kPairsBytes = size_t{kPanelRows} * 2;  // Of d, of dmin, or of a slice's scales.
+inline constexpr size_t kPairsBytes = size_t{kPanelRows} * 2;  // Of units, or of pairs of scales.
 
-// What the two scales of a slice mean.
+// What a pair of scales means in the formula of blocks.h.
 enum class Scaling : uint8_t {
-  kNone,         // weight = d * (code - offset)
-  kPerHalf,      // weight = d * scales[column / 16] * (code - offset)
-  kScaleAndMin,  // weight = d * scales[0] * code - dmin * scales[1]
+  kNone,           // A block is one slice.
+  kPerSlice,       // The scales of two slices.
+  kPerHalf,        // The scales of a slice's halves.
+  kScaleAndMin,    // A slice's scale and minimum.
+  kNibblesPerHalf  // For each half of a slice, the scale in the low nibble and the minimum in the high one.
 };
 
-struct BlockFormat {
-  int bits = 0;  // Codes of 8 bits are signed, the others unsigned.
-  int offset = 0;
+struct BlockFormat : BlockLayout {
   Scaling scaling = Scaling::kNone;
 
   constexpr int slices() const { return scaling == Scaling::kNone ? 1 : 8; }
-  constexpr size_t scales_at() const { return (scaling == Scaling::kScaleAndMin ? 2 : 1) * kPairsBytes; }
-  constexpr size_t codes_at() const {
-    return scales_at() + (scaling == Scaling::kNone ? 0 : slices() * kPairsBytes);
+  constexpr int slices_per_pair() const { return scaling == Scaling::kPerSlice ? 2 : 1; }
+  constexpr size_t scales_at(int slice) const {
+    return ((has_min ? 2 : 1) + slice / slices_per_pair()) * kPairsBytes;
   }
+  constexpr size_t codes_at() const { return scales_at(scaling == Scaling::kNone ? 0 : slices()); }
   constexpr size_t slice_bytes() const { return bits * kPlaneBytes; }
   constexpr size_t bytes() const { return codes_at() + slices() * slice_bytes(); }
 };
 
 constexpr BlockFormat FormatOf(DType type) {
-  switch (type) {
-    case DType::kQ4_0:
-      return {4, 8, Scaling::kNone};
-    case DType::kQ8_0:
-      return {8, 0, Scaling::kNone};
-    case DType::kQ3_K:
-      return {3, 4, Scaling::kPerHalf};
-    case DType::kQ4_K:
-      return {4, 0, Scaling::kScaleAndMin};
-    case DType::kQ5_K:
-      return {5, 0, Scaling::kScaleAndMin};
-    case DType::kQ6_K:
-      return {6, 32, Scaling::kPerHalf};
-    default:
-      break;
-  }
-  return {};
+  const BlockLayout layout = LayoutOf(type);
+  if (InfoOf(type).block_weights == kSliceCols) return {layout, Scaling::kNone};
+  if (layout.group_cols == kSliceCols)
+    return {layout, layout.has_min ? Scaling::kScaleAndMin : Scaling::kPerSlice};
+  return {layout, layout.has_min ? Scaling::kNibblesPerHalf : Scaling::kPerHalf};
 }
 
 constexpr size_t PanelBytes(DType type, int cols) {

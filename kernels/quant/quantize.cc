@@ -1,19 +1,19 @@
-// Block encoders; dequantize.cc states the layouts. The K types take two passes: fit each group's grid
+// Block encoders; blocks.h states the layouts. The K types take two passes: fit each group's grid
 // freely, then choose among the neighbouring grids that the block's stored multipliers can express.
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/base/half.h"
+#include "kernels/quant/blocks.h"
+#include "kernels/quant/book_group.h"
 #include "kernels/quant/group.h"
 #include "kernels/quant/quant.h"
 
 namespace tandem {
 namespace {
-
-using Levels = std::array<uint8_t, 256>;
 
 void Store16(uint16_t bits, uint8_t* bytes) {
   bytes[0] = bits & 0xFF;
@@ -41,15 +41,37 @@ int CodeBelow(float value, float unit, int low, int high) {
                                         : low;
 }
 
-void EncodeF16(const float* values, uint8_t* block) { Store16(FloatToHalf(*values), block); }
-void EncodeBf16(const float* values, uint8_t* block) { Store16(FloatToBf16(*values), block); }
-
-void EncodeQ4_0(const float* values, uint8_t* block) {
-  const Group<32, -8, 7> group(values);
-  std::array<uint8_t, 32> levels;
-  group.Round({StoreScale(group.FitStep(), block), 0}, levels.data());
-  for (int i = 0; i < 16; ++i) block[2 + i] = levels[i] | levels[16 + i] << 4;
+// Writes the codes of weights `first` to `first + count` into a zeroed block.
+template <DType kType>
+void StoreCodes(const uint8_t* codes, int first, int count, uint8_t* block) {
+  using File = Block<kType>;
+  for (int i = 0; i < count; i += 8) {
+    if constexpr (File::kIsGrid) {
+      uint32_t signs = 0;
+      for (int j = 0; j < 8; ++j) signs |= (codes[i + j] >> 3) << j;
+      File::SignsPlace(first + i).Write(signs, block);
+      for (const int j : {i, i + 4}) File::CodePlace(first + j).Write(PointIndex<kType>(codes + j), block);
+    } else {
+#pragma GCC unroll 8
+      for (int j = 0; j < 8; ++j) File::CodePlace(first + i + j).Write(codes[i + j] ^ File::kCodeFlip, block);
+    }
+  }
 }
+
+// Rounds group `g` of a block to `grid`.
+template <DType kType, typename Weights>
+void StoreGroup(const Weights& group, Grid grid, int g, uint8_t* block) {
+  constexpr int kCols = LayoutOf(kType).group_cols;
+  std::array<uint8_t, kCols> codes;
+  group.Round(grid, codes.data());
+  StoreCodes<kType>(codes.data(), g * kCols, kCols, block);
+}
+
+template <DType kType, int kZero = LayoutOf(kType).zero>
+using GroupOf =
+    std::conditional_t<LayoutOf(kType).coding == Coding::kLinear,
+                       Group<LayoutOf(kType).group_cols, -kZero, (1 << LayoutOf(kType).bits) - 1 - kZero>,
+                       BookGroup<kType>>;
 
 // Level -128 stays unused, because other runtimes' integer kernels negate weights.
 void EncodeQ8_0(const float* values, uint8_t* block) {
@@ -58,131 +80,134 @@ void EncodeQ8_0(const float* values, uint8_t* block) {
   for (int i = 0; i < 32; ++i) block[2 + i] -= 127;
 }
 
-// Sixteen groups of 16 with levels from -kLevels and scale codes from -kCodes. Returns the scale codes.
-template <int kLevels, int kCodes>
-std::array<int, 16> FitSymmetricK(const float* values, uint8_t* stored_unit, Levels& levels) {
-  using Sixteen = Group<16, -kLevels, kLevels - 1>;
-  std::array<float, 16> steps;
-  for (size_t g = 0; g < 16; ++g) steps[g] = Sixteen(values + 16 * g).FitStep();
-  const float unit = StoreUnit(Sixteen(steps.data()).Extreme() / -kCodes, stored_unit);
-
-  std::array<int, 16> codes;
-  for (size_t g = 0; g < 16; ++g) {
-    const Sixteen group(values + 16 * g);
-    const auto grid = [&](int code) { return Grid{unit * static_cast<float>(code), 0}; };
-    const int below = CodeBelow(steps[g], unit, -kCodes, kCodes - 1);
-    codes[g] = group.Error(grid(below + 1)) < group.Error(grid(below)) ? below + 1 : below;
-    group.Round(grid(codes[g]), &levels[16 * g]);
-  }
-  return codes;
+// Of the two powers of two around the step that just holds the largest weight, the better.
+void EncodeMxfp4(const float* values, uint8_t* block) {
+  constexpr DType kType = DType::kMXFP4;
+  const BookGroup<kType> group(values);
+  const auto grid = [](uint32_t exponent) {
+    return Grid{BitCast<float>(Block<kType>::PowerBits(exponent)), 0};
+  };
+  const uint32_t below = std::min(BitCast<uint32_t>(std::fabs(group.Extreme()) / 12) >> 23, 252U) + 1;
+  block[0] = group.Error(grid(below + 1)) < group.Error(grid(below)) ? below + 1 : below;
+  StoreGroup<kType>(group, grid(block[0]), 0, block);
 }
 
-void EncodeQ3_K(const float* values, uint8_t* block) {
-  std::memset(block, 0, 108);
-  Levels levels;
-  const std::array<int, 16> codes = FitSymmetricK<4, 32>(values, block + 108, levels);
-  for (int g = 0; g < 16; ++g) {
-    block[96 + g % 8] |= ((codes[g] + 32) & 15) << (g / 8 * 4);
-    block[104 + g % 4] |= ((codes[g] + 32) >> 4) << (g / 4 * 2);
-  }
-  for (int run = 0; run < 8; ++run) {
-    for (int i = 0; i < 32; ++i) {
-      block[i] |= (levels[32 * run + i] >> 2) << run;
-      block[32 + run / 4 * 32 + i] |= (levels[32 * run + i] & 3) << (run % 4 * 2);
-    }
-  }
-}
-
-void EncodeQ6_K(const float* values, uint8_t* block) {
-  std::memset(block, 0, 192);
-  Levels levels;
-  const std::array<int, 16> codes = FitSymmetricK<32, 128>(values, block + 208, levels);
-  for (int g = 0; g < 16; ++g) block[192 + g] = static_cast<uint8_t>(codes[g]);
-  for (int run = 0; run < 8; ++run) {
-    for (int i = 0; i < 32; ++i) {
-      block[run / 4 * 64 + run % 2 * 32 + i] |= (levels[32 * run + i] & 15) << (run / 2 % 2 * 4);
-      block[128 + run / 4 * 32 + i] |= (levels[32 * run + i] >> 4) << (run % 4 * 2);
-    }
-  }
-}
-
-void PackAffineCodes(int g, int step_code, int offset_code, uint8_t* block) {
-  if (g < 4) {
-    block[4 + g] |= step_code;
-    block[8 + g] |= offset_code;
+// A block that is one group.
+template <DType kType>
+void EncodeGroup(const float* values, uint8_t* block) {
+  const GroupOf<kType> group(values);
+  if constexpr (LayoutOf(kType).has_min) {
+    const Grid fit = group.FitGrid();
+    StoreGroup<kType>(group, {StoreScale(fit.step, block), -StoreScale(-fit.offset, block + 2)}, 0, block);
   } else {
-    block[8 + g] = (step_code & 15) | (offset_code & 15) << 4;
-    block[g] |= (step_code >> 4) << 6;
-    block[4 + g] |= (offset_code >> 4) << 6;
+    StoreGroup<kType>(group, {StoreScale(group.FitStep(), block), 0}, 0, block);
   }
 }
 
-template <bool kFifthBit>
-void EncodeAffineK(const float* values, uint8_t* block) {
-  using ThirtyTwo = Group<32, 0, kFifthBit ? 31 : 15>;
-  constexpr int kNibbles = kFifthBit ? 48 : 16;
-  std::memset(block, 0, kNibbles + 128);
-  std::array<Grid, 8> fits;
+// Groups with a signed scale each.
+template <DType kType>
+void EncodeSigned(const float* values, uint8_t* block) {
+  using File = Block<kType>;
+  constexpr int kScales = kType == DType::kQ6_K ? 128 : 32;  // On each side of zero.
+  std::array<float, File::kGroups> steps;
+  for (size_t g = 0; g < steps.size(); ++g)
+    steps[g] = GroupOf<kType>(values + g * File::kGroupCols).FitStep();
+  const float unit =
+      StoreUnit(Group<File::kGroups, 0, 0>(steps.data()).Extreme() / -kScales, block + File::kLayout.unit_at);
+  const auto grid = [&](int scale) { return Grid{unit * static_cast<float>(scale), 0}; };
+
+  for (int g = 0; g < File::kGroups; ++g, values += File::kGroupCols) {
+    const GroupOf<kType> group(values);
+    const int below = CodeBelow(steps[g], unit, -kScales, kScales - 1);
+    const int scale = group.Error(grid(below + 1)) < group.Error(grid(below)) ? below + 1 : below;
+    File::ScalePlace(g).Write(kType == DType::kQ6_K ? scale : scale + kScales, block);
+    StoreGroup<kType>(group, grid(scale), g, block);
+  }
+}
+
+// The grid types' groups, whose scales are the odd numbers up to 31.
+template <DType kType>
+void EncodeOdd(const float* values, uint8_t* block) {
+  using File = Block<kType>;
+  std::array<float, File::kGroups> steps;
+  for (size_t g = 0; g < steps.size(); ++g)
+    steps[g] = GroupOf<kType>(values + g * File::kGroupCols).FitStep();
+  const float largest = *std::max_element(steps.begin(), steps.end());
+  const float unit = StoreUnit(largest / 31 / File::kUnitFactor, block) * File::kUnitFactor;
+  const auto grid = [&](int code) { return Grid{unit * static_cast<float>(2 * code + 1), 0}; };
+
+  for (int g = 0; g < File::kGroups; ++g, values += File::kGroupCols) {
+    const GroupOf<kType> group(values);
+    const int below = CodeBelow(steps[g] - unit, 2 * unit, 0, 15);
+    const int code = group.Error(grid(below + 1)) < group.Error(grid(below)) ? below + 1 : below;
+    File::ScalePlace(g).Write(code, block);
+    StoreGroup<kType>(group, grid(code), g, block);
+  }
+}
+
+// Groups with a scale and a minimum each.
+template <DType kType>
+void EncodeAffine(const float* values, uint8_t* block) {
+  using File = Block<kType>;
+  constexpr int kTop = kType == DType::kQ2_K ? 15 : 63;
+  std::array<Grid, File::kGroups> fits;
   Grid largest;
-  for (size_t g = 0; g < 8; ++g) {
-    fits[g] = ThirtyTwo(values + 32 * g).FitGrid();
+  for (size_t g = 0; g < fits.size(); ++g) {
+    fits[g] = GroupOf<kType>(values + g * File::kGroupCols).FitGrid();
     largest = {std::max(largest.step, fits[g].step), std::max(largest.offset, fits[g].offset)};
   }
-  const Grid unit = {StoreUnit(largest.step / 63, block), StoreUnit(largest.offset / 63, block + 2)};
+  const Grid unit = {StoreUnit(largest.step / kTop, block + File::kLayout.unit_at),
+                     StoreUnit(largest.offset / kTop, block + File::kLayout.min_unit_at())};
   const auto grid = [&](int step_code, int offset_code) {
     return Grid{unit.step * static_cast<float>(step_code), unit.offset * static_cast<float>(offset_code)};
   };
 
-  for (int g = 0; g < 8; ++g, values += 32) {
-    const ThirtyTwo group(values);
-    const int step_below = CodeBelow(fits[g].step, unit.step, 0, 63);
-    const int offset_below = CodeBelow(fits[g].offset, unit.offset, 0, 63);
+  for (int g = 0; g < File::kGroups; ++g, values += File::kGroupCols) {
+    const GroupOf<kType> group(values);
+    const int step_below = CodeBelow(fits[g].step, unit.step, 0, kTop);
+    const int offset_below = CodeBelow(fits[g].offset, unit.offset, 0, kTop);
     std::array<float, 4> errors;
     for (int i = 0; i < 4; ++i) errors[i] = group.Error(grid(step_below + i / 2, offset_below + i % 2));
     const auto best = static_cast<int>(std::min_element(errors.begin(), errors.end()) - errors.begin());
-    PackAffineCodes(g, step_below + best / 2, offset_below + best % 2, block);
-
-    std::array<uint8_t, 32> levels;
-    group.Round(grid(step_below + best / 2, offset_below + best % 2), levels.data());
-    for (int i = 0; i < 32; ++i) {
-      block[kNibbles + g / 2 * 32 + i] |= (levels[i] & 15) << (g % 2 * 4);
-      if constexpr (kFifthBit) block[16 + i] |= (levels[i] >> 4) << g;
-    }
+    File::ScalePlace(g).Write(step_below + best / 2, block);
+    File::MinPlace(g).Write(offset_below + best % 2, block);
+    StoreGroup<kType>(group, grid(step_below + best / 2, offset_below + best % 2), g, block);
   }
 }
 
-template <DType kType, void (*kEncode)(const float*, uint8_t*)>
-void EncodeBlocks(const float* values, int64_t count, uint8_t* row) {
+template <DType kType>
+void EncodeBlock(const float* values, uint8_t* block) {
+  if constexpr (kType == DType::kF32) {
+    std::memcpy(block, values, sizeof(float));
+  } else if constexpr (!IsQuantized(kType)) {
+    Store16(kType == DType::kF16 ? FloatToHalf(*values) : FloatToBf16(*values), block);
+  } else if constexpr (kType == DType::kQ8_0) {
+    EncodeQ8_0(values, block);
+  } else if constexpr (kType == DType::kMXFP4) {
+    EncodeMxfp4(values, block);
+  } else if constexpr (Block<kType>::kGroups == 1) {
+    EncodeGroup<kType>(values, block);
+  } else if constexpr (Block<kType>::kIsGrid) {
+    EncodeOdd<kType>(values, block);
+  } else if constexpr (LayoutOf(kType).has_min) {
+    EncodeAffine<kType>(values, block);
+  } else {
+    EncodeSigned<kType>(values, block);
+  }
+}
+
+template <DType kType>
+void EncodeRow(const float* values, int64_t count, uint8_t* row) {
   constexpr DTypeInfo kInfo = InfoOf(kType);
-  for (int64_t i = 0; i < count; i += kInfo.block_weights, row += kInfo.block_bytes) kEncode(values + i, row);
+  if (IsQuantized(kType)) std::fill_n(row, RowBytes(kType, count), 0);
+  for (int64_t i = 0; i < count; i += kInfo.block_weights, row += kInfo.block_bytes)
+    EncodeBlock<kType>(values + i, row);
 }
 
 }  // namespace
 
 void QuantizeRow(DType type, const float* values, int64_t count, uint8_t* row) {
-  switch (type) {
-    case DType::kF32:
-      std::memcpy(row, values, RowBytes(type, count));
-      return;
-    case DType::kF16:
-      return EncodeBlocks<DType::kF16, EncodeF16>(values, count, row);
-    case DType::kBF16:
-      return EncodeBlocks<DType::kBF16, EncodeBf16>(values, count, row);
-    case DType::kQ4_0:
-      return EncodeBlocks<DType::kQ4_0, EncodeQ4_0>(values, count, row);
-    case DType::kQ8_0:
-      return EncodeBlocks<DType::kQ8_0, EncodeQ8_0>(values, count, row);
-    case DType::kQ3_K:
-      return EncodeBlocks<DType::kQ3_K, EncodeQ3_K>(values, count, row);
-    case DType::kQ4_K:
-      return EncodeBlocks<DType::kQ4_K, EncodeAffineK<false>>(values, count, row);
-    case DType::kQ5_K:
-      return EncodeBlocks<DType::kQ5_K, EncodeAffineK<true>>(values, count, row);
-    case DType::kQ6_K:
-      return EncodeBlocks<DType::kQ6_K, EncodeQ6_K>(values, count, row);
-    default:
-      std::abort();
-  }
+  WithType(type, [](auto known) { return &EncodeRow<known.value>; })(values, count, row);
 }
 
 }  // namespace tandem

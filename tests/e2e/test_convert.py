@@ -9,7 +9,8 @@ import pytest
 from harness.logits import EXACT_TOLERANCE, kl_divergence, random_ids
 from harness.tiny_gguf import ARCHITECTURES
 
-QUANTISED = ["Q8_0", "Q4_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED = ["Q8_0", "Q4_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q4_1", "Q5_0", "Q5_1"]
+QUANTISED += ["IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"]
 
 
 @pytest.fixture
@@ -61,6 +62,24 @@ def test_weight_error_of_trained_weights(convert, llama_cpp, smollm2, tmp_path, 
     compare_errors(tensors(source), convert(source, kind), theirs, kind)
 
 
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_random_blocks_expand_as_in_the_gguf_package(convert, tiny_model, kind):
+    """Random bytes reach every code, scale and point of a grid, which no quantiser does."""
+    source, random = convert(tiny_model("qwen3"), kind), np.random.default_rng(0)
+    for tensor in gguf.GGUFReader(source, "r+").tensors:
+        if tensor.tensor_type.name == kind:
+            blocks = tensor.data.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
+            noise = random.integers(0, 256, blocks.shape, dtype=np.uint8)
+            with np.errstate(all="ignore"):
+                finite = np.isfinite(gguf.dequantize(noise, tensor.tensor_type)).all(axis=1)
+            assert finite.mean() > 0.9
+            blocks[finite] = noise[finite]
+    expanded = tensors(convert(source, "F32"))
+    assert kind in {tensor.tensor_type.name for tensor in tensors(source).values()}
+    for name, tensor in tensors(source).items():
+        assert np.array_equal(weights(tensor), weights(expanded[name])), name
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16", *QUANTISED])
 def test_llama_cpp_runs_every_type(convert, llama_cpp, tiny_model, kind):
     source, ids = tiny_model("qwen35moe", fused_experts=True), random_ids(8)
@@ -87,7 +106,7 @@ def test_a_trained_model_answers_in_llama_cpp(convert, llama_cpp, smollm2):
     assert "Paris" in llama_cpp.run("llama-completion", "-m", convert(smollm2, "Q4_K"), *flags).stdout
 
 
-@pytest.mark.parametrize(("kind", "narrow"), [("Q3_K", "Q4_0"), ("Q4_K", "Q8_0")])
+@pytest.mark.parametrize(("kind", "narrow"), [("Q3_K", "Q4_0"), ("IQ3_S", "Q4_0"), ("IQ4_XS", "IQ4_NL"), ("Q4_K", "Q8_0")])
 def test_rows_that_are_not_whole_blocks_take_another_type(convert, tiny_model, kind, narrow):
     result = tensors(convert(tiny_model("llama", width=96, ffn=80), kind))
     names = ["blk.0.attn_output.weight", "blk.0.attn_q.weight", "blk.0.ffn_down.weight"]

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <numeric>
 #include <string>
 #include <thread>
 #include <vector>
@@ -78,11 +79,14 @@ TEST_P(CpuOpTest, RoundingKeepsZerosAndDoesNotHideOverflow) {
 TEST_P(CpuOpTest, ExtremeCodesDoNotOverflow) {
   for (const DTypeInfo& info : kDTypes) {
     if (!IsQuantized(info.type)) continue;
-    const Weights weights = naive::ConstantWeights(info.type, kCols, info.type == DType::kQ8_0 ? 0x80 : 0xFF);
-    for (const float value : {1.0F, -1.0F}) {
-      BeginCase(std::string(info.name));
-      Expect("out", Project(weights, Floats(kCols, value)),
-             naive::Expected(naive::Doubles{1.0 * kCols * value * weights.values[0]}, 1e-5));
+    for (const uint8_t byte : {0x00, 0x77, 0x80, 0xFF}) {
+      const Weights weights = naive::ConstantWeights(info.type, kCols, byte);
+      const double sum = std::accumulate(weights.values.begin(), weights.values.end(), 0.0);
+      for (const float value : {1.0F, -1.0F}) {
+        BeginCase(std::string(info.name));
+        Expect("out", Project(weights, Floats(kCols, value)),
+               naive::Expected(naive::Doubles{sum * value}, 1e-5));
+      }
     }
   }
 }

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kernels/base/half.h"
+#include "kernels/quant/blocks.h"
 #include "kernels/quant/quant.h"
 
 namespace tandem::naive {
@@ -27,15 +28,31 @@ void Normalize(double* x, size_t count, const float* weight, double eps) {
   for (size_t i = 0; i < count; ++i) x[i] *= weight[i] / root;
 }
 
-// Where a block's halves are, and the size of d that gives weights of about 0.05.
-std::pair<std::vector<int>, float> ScalesOf(DType type) {
-  if (type == DType::kQ4_0) return {{0}, 1e-2F};
-  if (type == DType::kQ8_0) return {{0}, 7e-4F};
-  if (type == DType::kQ3_K) return {{108}, 1e-3F};
-  if (type == DType::kQ6_K) return {{208}, 1.3e-4F};
-  return {{0, 2}, 2e-4F};
+// Sets a block's units to what `next` gives. MXFP4 keeps only the power of two.
+template <typename Next>
+void SetUnits(DType type, uint8_t* block, Next next) {
+  const BlockLayout layout = LayoutOf(type);
+  if (type == DType::kMXFP4) {
+    block[0] = std::ilogb(next()) + 128;
+    return;
+  }
+  for (int at = layout.unit_at; at <= (layout.has_min ? layout.min_unit_at() : layout.unit_at); at += 2) {
+    const uint16_t half = FloatToHalf(next());
+    std::memcpy(block + at, &half, sizeof(half));
+  }
 }
 
+// The unit that gives a random block weights of about 0.05.
+float UsualUnit(DType type) {
+  static const std::map<DType, float> kUnits = {
+      {DType::kQ4_0, 1e-2F},   {DType::kQ4_1, 6e-3F},   {DType::kQ5_0, 5e-3F},    {DType::kQ5_1, 3e-3F},
+      {DType::kQ8_0, 7e-4F},   {DType::kQ2_K, 3e-3F},   {DType::kQ3_K, 1e-3F},    {DType::kQ4_K, 2e-4F},
+      {DType::kQ5_K, 2e-4F},   {DType::kQ6_K, 1.3e-4F}, {DType::kIQ3_XXS, 4e-4F}, {DType::kIQ3_S, 4e-4F},
+      {DType::kIQ4_XS, 8e-5F}, {DType::kIQ4_NL, 7e-4F}, {DType::kMXFP4, 1e-2F}};
+  return kUnits.at(type);
+}
+
+// Any bytes make a valid block, once its units are finite.
 void FillRow(DType type, int cols, bool subnormal, Random& random, uint8_t* row) {
   if (!IsQuantized(type)) {
     QuantizeRow(type, random.Bell(cols, subnormal ? 2e-5F : 0.05F).data(), cols, row);
@@ -43,13 +60,12 @@ void FillRow(DType type, int cols, bool subnormal, Random& random, uint8_t* row)
   }
   const size_t bytes = RowBytes(type, cols);
   for (size_t i = 0; i < bytes; ++i) row[i] = random.Next();
-  const auto [offsets, size] = ScalesOf(type);
+  const float size = subnormal ? 2e-5F : UsualUnit(type);
   for (size_t block = 0; block < bytes; block += InfoOf(type).block_bytes) {
-    for (const int offset : offsets) {
-      const float d = random.Uniform(0.5F, 1.5F) * (subnormal ? 2e-5F : size);
-      const uint16_t half = FloatToHalf(random.Next() % 3 == 0 ? -d : d);
-      std::memcpy(row + block + offset, &half, sizeof(half));
-    }
+    SetUnits(type, row + block, [&] {
+      const float unit = random.Uniform(0.5F, 1.5F) * size;
+      return random.Next() % 3 == 0 ? -unit : unit;
+    });
   }
 }
 
@@ -146,11 +162,8 @@ const Weights& RandomWeights(DType type, int rows, int cols, int count, int seed
 Weights ConstantWeights(DType type, int cols, uint8_t byte) {
   Weights weights = {
       {nullptr, type, 1, cols}, std::vector<uint8_t>(RowBytes(type, cols), byte), Floats(cols)};
-  const uint16_t one = FloatToHalf(1);
-  for (size_t block = 0; block < weights.file_bytes.size(); block += InfoOf(type).block_bytes) {
-    for (const int offset : ScalesOf(type).first)
-      std::memcpy(&weights.file_bytes[block + offset], &one, sizeof(one));
-  }
+  for (size_t block = 0; block < weights.file_bytes.size(); block += InfoOf(type).block_bytes)
+    SetUnits(type, &weights.file_bytes[block], [] { return 1.0F; });
   DequantizeRow(type, weights.file_bytes.data(), cols, weights.values.data());
   return weights;
 }

@@ -46,7 +46,10 @@ DType TypeFor(const Tensor& tensor, DType wanted) {
       absl::StrContains(tensor.name, "ssm_conv1d")) {
     return DType::kF32;
   }
-  for (const DType type : {wanted, wanted == DType::kQ3_K ? DType::kQ4_0 : DType::kQ8_0}) {
+  const bool coarse = RowBytes(wanted, 256) < RowBytes(DType::kIQ4_XS, 256);
+  for (const DType type : {wanted, wanted == DType::kIQ4_XS ? DType::kIQ4_NL
+                                   : coarse                 ? DType::kQ4_0
+                                                            : DType::kQ8_0}) {
     if (tensor.cols % InfoOf(type).block_weights == 0) return type;
   }
   return DType::kF16;

@@ -9,7 +9,7 @@
 namespace tandem {
 
 // The type that `tensor` takes in a file of type `wanted`. Vectors, routers and convolutions are F32.
-// Rows that are not whole blocks take the smallest type that fits them and is at least as exact.
+// Rows that are not whole blocks take a type that fits them and is at least as exact.
 DType TypeFor(const Tensor& tensor, DType wanted);
 
 // Sets the keys by which other programs describe a file of this type.

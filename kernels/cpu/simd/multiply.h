@@ -68,20 +68,43 @@ void MultiplyFloats(const Strip& strip, Floats* __restrict sums) {
   }
 }
 
-// One slice of a strip: weight = scale * factors[column / 16] * (code - offset) - min.
+// A book's levels plus `offset`.
+template <DType kType>
+constexpr Book RaisedBook(int offset) {
+  Book book = BookOf<kType>();
+  for (int8_t& level : book) level = static_cast<int8_t>(level + offset);
+  return book;
+}
+
+// One slice of a strip: weight = scale * factors[column / 16] * (code - kOffset) - min * min_factors[column /
+// 16].
 template <DType kType>
 struct Slice {
   static constexpr BlockFormat kFormat = FormatOf(kType);
   static constexpr int kBits = kFormat.bits;
+  static constexpr bool kSigned = kFormat.zero == 128;  // Unsigned, two products would overflow 16 bits.
+  static constexpr int kOffset = kSigned ? 0 : kFormat.zero;
+  static constexpr int kCodesBelow = std::max(1 << kBits, 2 * kFormat.zero);
+  static constexpr Book kBook = RaisedBook<kType>(kOffset);
 
-  TANDEM_INLINE Slice(const uint8_t* block, int slice, size_t lane) : scale(LoadHalves(block + 2 * lane)) {
-    if constexpr (kFormat.scaling != Scaling::kNone) {
-      const Shorts scales = LoadInt8(block + kFormat.scales_at() + slice * kPairsBytes + 2 * lane);
-      if constexpr (kFormat.scaling == Scaling::kPerHalf) {
-        factors = scales;
+  TANDEM_INLINE Slice(const uint8_t* block, int slice, size_t lane) {
+    scale = kType == DType::kMXFP4 ? As<Floats>(LoadUint16(block + 2 * lane) << 16)
+                                   : LoadHalves(block + 2 * lane) * Block<kType>::kUnitFactor;
+    if constexpr (kFormat.has_min) min = LoadHalves(block + kPairsBytes + 2 * lane);
+    if constexpr (kFormat.scaling == Scaling::kNone) {
+      min = -min;
+    } else {
+      const Shorts pair = LoadInt8(block + kFormat.scales_at(slice) + 2 * lane);
+      if constexpr (kFormat.scaling == Scaling::kPerSlice) {
+        scale *= ToFloats(Pick(pair, slice % 2));
+      } else if constexpr (kFormat.scaling == Scaling::kPerHalf) {
+        factors = pair;
+      } else if constexpr (kFormat.scaling == Scaling::kScaleAndMin) {
+        scale *= ToFloats(As<Ints>(pair) & 0xFFFF);
+        min *= ToFloats(Pick(pair, 1));
       } else {
-        scale *= ToFloats(As<Ints>(scales) & 0xFFFF);
-        min = LoadHalves(block + kPairsBytes + 2 * lane) * ToFloats(As<Ints>(scales) >> 16);
+        factors = pair & 15;
+        min_factors = pair >> 4 & 15;
       }
     }
     const uint8_t* planes = block + kFormat.codes_at() + slice * kFormat.slice_bytes() + kSliceRuns * lane;
@@ -94,7 +117,12 @@ struct Slice {
       codes[i] = Load<Ints>(plane) >> shift & ByteMask(low_bits);
       if (low_bits < kBits)
         codes[i] |= (Load<Ints>(plane + kPlaneBytes) & ByteMask(kBits - low_bits)) << low_bits;
+      if constexpr (kFormat.coding != Coding::kLinear) codes[i] = LookUpBytes(kBook.data(), codes[i]);
     }
+  }
+
+  static TANDEM_INLINE Ints Pick(Shorts pairs, int which) {
+    return As<Ints>(pairs) << (16 - 16 * which) >> 16;
   }
 
   static TANDEM_INLINE int32_t ByteMask(int bits) {
@@ -102,8 +130,9 @@ struct Slice {
   }
 
   TANDEM_INLINE void ExpandRun(int run, Floats* weights) const {
-    const Floats step = scale * ToFloats(As<Ints>(factors) << (run < 2 ? 16 : 0) >> 16);
-    const Floats base = -(kFormat.offset == 0 ? min : step * static_cast<float>(kFormat.offset));
+    const Floats step = scale * ToFloats(Pick(factors, run / 2));
+    const Floats base =
+        -(kOffset == 0 ? min * ToFloats(Pick(min_factors, run / 2)) : step * static_cast<float>(kOffset));
     TANDEM_UNROLL
     for (int i = 0; i < kRunCols; ++i) {
       weights[i] = Fma(ToFloats(codes[i] << (24 - 8 * run) >> 24), step, base);
@@ -112,27 +141,29 @@ struct Slice {
 
   TANDEM_INLINE Floats Dot(const RoundedSlice& x) const {
     // How many pairs of products fit in 16 bits. Each half of a lane has one half of the slice.
-    constexpr int kShortTerms = kBits == 8 ? 1 : 128 >> std::max(kBits, 4);
+    constexpr int kShortTerms = kSigned ? 1 : std::min(kRunCols, 128 / kCodesBelow);
+    const auto half_sums = As<Shorts>(Load<int32_t>(x.half_sums) + Ints{});
     Ints sum = {};
-    if constexpr (kFormat.offset != 0) {
-      sum = DotShorts(As<Shorts>(Load<int32_t>(x.half_sums) + Ints{}), factors * int16_t{-kFormat.offset});
-    }
+    if constexpr (kOffset != 0) sum = DotShorts(half_sums, factors * int16_t{-kOffset});
     Shorts terms = {};
     TANDEM_UNROLL
     for (int i = 0; i < kRunCols; ++i) {
       const Ints activations = Load<int32_t>(x.codes[i]) + Ints{};
-      terms += kBits == 8 ? DotSignedBytes(codes[i], activations) : DotBytes(codes[i], activations);
+      terms += kSigned ? DotSignedBytes(codes[i], activations) : DotBytes(codes[i], activations);
       if ((i + 1) % kShortTerms == 0) {
         sum += DotShorts(terms, factors);
         terms = Shorts{};
       }
     }
     const Floats product = ToFloats(sum) * (scale * x.scale);
-    return kFormat.scaling == Scaling::kScaleAndMin ? Fma(-min, Splat(x.sum), product) : product;
+    if constexpr (kFormat.scaling == Scaling::kNibblesPerHalf)
+      return Fma(ToFloats(DotShorts(half_sums, min_factors)), min * -x.scale, product);
+    return kFormat.has_min ? Fma(-min, Splat(x.sum), product) : product;
   }
 
   Ints codes[kRunCols];  // Byte `run` of a lane of codes[i] is column 8 * run + i.
   Shorts factors = Shorts{} + 1;
+  Shorts min_factors = Shorts{} + 1;
   Floats scale;
   Floats min = {};
 };
@@ -166,34 +197,14 @@ void MultiplyCodes(const Strip& strip, Floats* __restrict sums) {
 }
 
 template <DType kType>
-StripKernel CodesKernel(const Product& product) {
-  if (!product.rounded) return MultiplyCodes<kType, Activations::kFloat>;
-  if (product.tokens == 1) return MultiplyCodes<kType, Activations::kRoundedOneToken>;
-  return MultiplyCodes<kType, Activations::kRounded>;
-}
-
-inline StripKernel KernelFor(const Product& product) {
-  switch (product.type) {
-    case DType::kQ4_0:
-      return CodesKernel<DType::kQ4_0>(product);
-    case DType::kQ8_0:
-      return CodesKernel<DType::kQ8_0>(product);
-    case DType::kQ3_K:
-      return CodesKernel<DType::kQ3_K>(product);
-    case DType::kQ4_K:
-      return CodesKernel<DType::kQ4_K>(product);
-    case DType::kQ5_K:
-      return CodesKernel<DType::kQ5_K>(product);
-    case DType::kQ6_K:
-      return CodesKernel<DType::kQ6_K>(product);
-    case DType::kF16:
-      return MultiplyFloats<DType::kF16>;
-    case DType::kBF16:
-      return MultiplyFloats<DType::kBF16>;
-    default:
-      break;
+StripKernel KernelOf(const Product& product) {
+  if constexpr (IsQuantized(kType)) {
+    if (!product.rounded) return MultiplyCodes<kType, Activations::kFloat>;
+    if (product.tokens == 1) return MultiplyCodes<kType, Activations::kRoundedOneToken>;
+    return MultiplyCodes<kType, Activations::kRounded>;
+  } else {
+    return MultiplyFloats<kType>;
   }
-  return MultiplyFloats<DType::kF32>;
 }
 
 template <typename Byte>
@@ -202,7 +213,8 @@ TANDEM_INLINE Byte* RowOf(const TokenRows<Byte>& rows, int token) {
 }
 
 inline void Multiply(const Product& product) {
-  const StripKernel kernel = KernelFor(product);
+  const StripKernel kernel =
+      WithType(product.type, [&](auto known) { return KernelOf<known.value>(product); });
   const size_t panel_bytes = PanelBytes(product.type, product.cols);
   Strip strip = {};
   strip.cols = product.cols;

@@ -51,6 +51,7 @@ TANDEM_INLINE Floats ToFloats(Ints ints) { return __builtin_convertvector(ints, 
 // DotBytes       Sums of two neighbouring products of unsigned `a` and signed `b`.
 // DotSignedBytes The same with `a` signed. `b` is never -128.
 // DotShorts      Sums of two neighbouring products.
+// LookUpBytes    Each byte of `codes`, all below 16, replaced by that byte of `table`.
 // Swap           Exchanges lanes i and i ^ kDistance.
 // SumEach        Lane i is the sum of v[i].
 // NOLINTBEGIN(portability-simd-intrinsics)
@@ -75,6 +76,11 @@ TANDEM_INLINE Shorts DotSignedBytes(Ints a, Ints b) {
 }
 TANDEM_INLINE Ints DotShorts(Shorts a, Shorts b) {
   return As<Ints>(_mm256_madd_epi16(As<__m256i>(a), As<__m256i>(b)));
+}
+TANDEM_INLINE Ints LookUpBytes(const int8_t* table, Ints codes) {
+  return As<Ints>(_mm256_shuffle_epi8(
+      _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
+      As<__m256i>(codes)));
 }
 template <int kDistance>
 TANDEM_INLINE Floats Swap(Floats v) {
@@ -104,6 +110,10 @@ TANDEM_INLINE Shorts DotSignedBytes(Ints a, Ints b) {
 TANDEM_INLINE Ints DotShorts(Shorts a, Shorts b) {
   return As<Ints>(_mm_madd_epi16(As<__m128i>(a), As<__m128i>(b)));
 }
+TANDEM_INLINE Ints LookUpBytes(const int8_t* table, Ints codes) {
+  return As<Ints>(
+      _mm_shuffle_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table)), As<__m128i>(codes)));
+}
 
 #else
 
@@ -126,6 +136,12 @@ TANDEM_INLINE Ints DotShorts(Shorts a, Shorts b) {
   const auto x = As<Ints>(a);
   const auto y = As<Ints>(b);
   return (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16);
+}
+TANDEM_INLINE Ints LookUpBytes(const int8_t* table, Ints codes) {
+  int8_t bytes[sizeof(Ints)];
+  Store(codes, bytes);
+  for (int8_t& byte : bytes) byte = table[byte];
+  return Load<Ints>(bytes);
 }
 
 #endif

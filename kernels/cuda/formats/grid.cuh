@@ -113,6 +113,20 @@ struct Iq3XxsSide : SideOf<kType> {
   }
 };
 
+// From Maxwell on, the XOR and the AND are one instruction. Left alone, the compiler shares the XOR instead.
+template <int kIndex>
+TANDEM_DEVICE float FlippedCode(uint32_t window, uint32_t flips) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 500
+  uint32_t code;
+  asm("lop3.b32 %0, %1, %2, %3, (0xF0 ^ 0xCC) & 0xAA;"
+      : "=r"(code)
+      : "r"(window), "r"(flips), "n"(63 << kIndex * kGridStepBits));
+  return __uint_as_float(code);
+#else
+  return Masked(window ^ flips, kGridStepBits, kIndex);
+#endif
+}
+
 // The words are a ring of the points' indices. It starts at bit 2, so that masking one gives its byte offset.
 template <DType kType>
 struct GridCodes {
@@ -149,10 +163,10 @@ struct GridCodes {
     const uint2 signs = side.Signs(row);
     const uint32_t negative = RotateRight(col % 8 == 0 ? signs.x : signs.y, SignRotation(col)) & kGridLowBits;
     // 32 - m is the complement of 32 + m - 1. IQ3_S's magnitudes are odd, so there the low bit just stays.
-    const uint32_t window =
-        kType == DType::kIQ3_S ? positive ^ negative * 62 : (positive - negative) ^ negative * 63;
-    return {Masked(window, kStepBits, 0), Masked(window, kStepBits, 1), Masked(window, kStepBits, 2),
-            Masked(window, kStepBits, 3)};
+    const uint32_t window = kType == DType::kIQ3_S ? positive : positive - negative;
+    const uint32_t flips = negative * (kType == DType::kIQ3_S ? 62 : 63);
+    return {FlippedCode<0>(window, flips), FlippedCode<1>(window, flips), FlippedCode<2>(window, flips),
+            FlippedCode<3>(window, flips)};
   }
 };
 
