@@ -7,14 +7,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "models/text/request_json.h"
 
 namespace tandem {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-// Copying JSON recurses, so its depth is checked first.
-constexpr int kMaxJsonDepth = 128;
 
 bool NestsWithin(const Json& json, int levels) {
   return !json.is_structured() ||
@@ -39,18 +37,16 @@ absl::StatusOr<std::string> ContentText(const Json& content, const std::string& 
 }
 
 // Clients send the arguments as JSON inside a string, but templates walk them as a dictionary.
-absl::Status ParseToolCall(Json& call, const std::string& path) {
+absl::Status ParseToolCall(Json& call, const std::string& path, size_t& values) {
   if (!MemberOf(MemberOf(call, "function"), "name").is_string())
     return InvalidField(path + ".function.name", "be a string");
   Json& arguments = call["function"]["arguments"];
   if (arguments.is_null() || arguments == "") arguments = Json::object();
-  if (arguments.is_string()) {
-    arguments = Json::parse(arguments.get_ref<const std::string&>(), nullptr, /*allow_exceptions=*/false);
-  }
-  if (arguments.is_object() && NestsWithin(arguments, kMaxJsonDepth)) return absl::OkStatus();
-  return InvalidField(
-      path + ".function.arguments",
-      absl::StrCat("be a JSON object, or a string that holds one, at most ", kMaxJsonDepth, " levels deep"));
+  if (arguments.is_object()) return absl::OkStatus();
+  const std::string field = path + ".function.arguments";
+  if (!arguments.is_string()) return InvalidField(field, "be a JSON object, or a string that holds one");
+  ASSIGN_OR_RETURN(arguments, ParseJsonObject(arguments.get_ref<const std::string&>(), field, &values));
+  return absl::OkStatus();
 }
 
 // Templates build control tokens out of the role, as in '<|' + role + '|>', so it has to be a plain word.
@@ -61,7 +57,7 @@ bool IsRole(const Json& role) {
                                       [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; });
 }
 
-absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path) {
+absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path, size_t& values) {
   if (!given.is_object()) return InvalidField(path, "be an object with a role and content");
   if (!IsRole(MemberOf(given, "role")))
     return InvalidField(path + ".role", "be a word such as system, user, assistant or tool");
@@ -74,7 +70,7 @@ absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path) {
   if (const auto calls = message.find("tool_calls"); calls != message.end()) {
     if (!calls->is_array()) return InvalidField(path + ".tool_calls", "be a list");
     for (size_t i = 0; i < calls->size(); ++i) {
-      RETURN_IF_ERROR(ParseToolCall((*calls)[i], absl::StrCat(path, ".tool_calls[", i, "]")));
+      RETURN_IF_ERROR(ParseToolCall((*calls)[i], absl::StrCat(path, ".tool_calls[", i, "]"), values));
     }
   }
   return message;
@@ -112,8 +108,9 @@ absl::StatusOr<Json> TemplateVariables(const Json& request) {
   const Json& messages = MemberOf(request, "messages");
   if (!messages.is_array() || messages.empty())
     return InvalidField("messages", "be a list of at least one message");
+  size_t values = 0;  // In the arguments of all tool calls.
   for (size_t i = 0; i < messages.size(); ++i) {
-    ASSIGN_OR_RETURN(Json message, PlainMessage(messages[i], absl::StrCat("messages[", i, "]")));
+    ASSIGN_OR_RETURN(Json message, PlainMessage(messages[i], absl::StrCat("messages[", i, "]"), values));
     variables["messages"].push_back(std::move(message));
   }
 

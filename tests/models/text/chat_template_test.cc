@@ -87,6 +87,21 @@ TEST(ChatTemplateTest, NamesTheFieldAtFault) {
   for (const auto& [request, error] : cases) EXPECT_THAT(Render(kRoles, request), HasSubstr(error));
 }
 
+TEST(ChatTemplateTest, RefusesArgumentsPastTheLimitsBeforeBuildingThem) {
+  std::string wide = "{";
+  for (int key = 0; key < 5000; ++key) wide += '"' + std::to_string(key) + "\":0,";
+  const std::pair<std::string, const char*> cases[] = {
+      {R"({"a":)" + Repeat("[", 200000) + Repeat("]", 200000) + R"(,"b":1})", "128 levels"},
+      {wide + R"("a":0})", "4096 members"},
+      {{"{}\0x", 4}, "one JSON object"},
+      {"[]", "one JSON object"}};
+  for (const auto& [arguments, error] : cases) {
+    const std::string call = R"({"function": {"name": "f", "arguments": )" + Json(arguments).dump() + "}}";
+    EXPECT_THAT(Render(kRoles, Chat(R"({"role": "assistant", "tool_calls": [)" + call + "]}")),
+                AllOf(HasSubstr("'messages[0].tool_calls[0].function.arguments"), HasSubstr(error)));
+  }
+}
+
 TEST(ChatTemplateTest, AdaptsRolesThatTheTemplateWouldRefuseOrDrop) {
   const std::string request =
       Chat(R"({"role": "system", "content": "a"}, {"role": "developer", "content": "b"},

@@ -1,0 +1,111 @@
+// The scheduler over real engines: batching and reuse must not change a reply.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "models/text/chat_prompt.h"
+#include "tests/runtime/engine_variants.h"
+#include "tests/runtime/scheduler_client.h"
+#include "tests/support/status_matchers.h"
+
+namespace tandem {
+namespace {
+
+constexpr int kReplyTokens = 12;
+
+// Narrow enough for thousands of tokens on a CPU.
+EngineCase SmallCase(const char* architecture, int context) {
+  EngineCase test = {architecture, TinyModel(architecture), context, /*chunk=*/64, /*sequences=*/3};
+  TinyModel& m = test.model;
+  m.width = 64, m.ffn = 64, m.expert_ffn = 64, m.shared_ffn = 64, m.heads = 2, m.head_dim = 32,
+  m.state_dim = 32;
+  return test;
+}
+
+// By the engine alone, from an empty sequence.
+std::vector<Token> PlainReply(Engine& engine, const std::vector<Token>& prompt) {
+  std::vector<Token> reply = {engine.Prefill(0, prompt, 1).value().candidates[0].token};
+  while (reply.size() < kReplyTokens)
+    reply.push_back(engine.Decode({{0, reply.back()}}, 1).value()[0].candidates[0].token);
+  engine.Truncate(0, 0);
+  return reply;
+}
+
+class ScheduledEngineTest : public VariantTest {};
+INSTANTIATE_TEST_SUITE_P(All, ScheduledEngineTest,
+                         testing::ValuesIn(SupportedVariants([](const Variant& variant) {
+                           return IsUsual(variant) && variant.dies() <= 2;
+                         })),
+                         testing::PrintToStringParamName());
+
+TEST_P(ScheduledEngineTest, GreedyRepliesAreTheSameAloneInABatchAndFromAReusedPrefix) {
+  for (const char* architecture : {"qwen3", "qwen35moe"}) {
+    SCOPED_TRACE(architecture);
+    const EngineCase test = SmallCase(architecture, 256);
+    CREATE_OR_GIVE_UP(engine, test.model.Build(), test);
+    const auto text = [&](int count, int seed) { return RandomTokens(count, test.model.vocabulary, seed); };
+    std::vector<Request> requests = {
+        Greedy(text(150, 1), kReplyTokens, {70}), Greedy(text(5, 2), kReplyTokens),
+        Greedy(Joined(text(70, 1), text(40, 3)), kReplyTokens, {70}), Greedy(text(90, 4), kReplyTokens)};
+    requests[2].logprobs = true;
+    std::vector<std::vector<Token>> plain;
+    plain.reserve(requests.size());
+    for (const Request& request : requests) plain.push_back(PlainReply(engine, request.prompt));
+    const std::unique_ptr<Scheduler> scheduler = Scheduler::Start(*std::move(engine_made)).value();
+
+    const std::vector<Answer> batch = AskTogether(*scheduler, requests);
+    for (size_t i = 0; i < requests.size(); ++i)
+      EXPECT_EQ(batch[i].tokens, plain[i]) << batch[i].outcome.error;
+    EXPECT_GT(scheduler->statistics().decode_rows, scheduler->statistics().decode_steps);
+
+    // Whatever the batch has left, these then fill all sequences with other text.
+    for (int seed = 5; seed < 8; ++seed) Ask(*scheduler, Greedy(text(3, seed), 1));
+    const std::pair<int, int> steps[] = {{0, 0}, {2, 70}, {0, 146}, {2, 106}};  // The request, and its reuse.
+    for (const auto& [index, reused] : steps) {
+      const Answer answer = Ask(*scheduler, requests[index]);
+      EXPECT_EQ(answer.tokens, plain[index]) << answer.outcome.error;
+      EXPECT_GE(answer.outcome.cached_tokens, reused);
+    }
+  }
+}
+
+class ScheduledChatTest : public VariantTest {};
+INSTANTIATE_TEST_SUITE_P(All, ScheduledChatTest,
+                         testing::ValuesIn(SupportedVariants([](const Variant& variant) {
+                           return IsUsual(variant) && variant.dies() == 2 &&
+                                  variant.config.scheme == Scheme::kTp;
+                         })),
+                         testing::PrintToStringParamName());
+
+TEST_P(ScheduledChatTest, TheSecondTurnOfAHybridChatIsReusedThoughItsThinkingIsDropped) {
+  const EngineCase test = SmallCase("qwen35", 2300);
+  const Checkpoint checkpoint = test.model.Build();
+  CREATE_OR_GIVE_UP(engine, checkpoint, test);
+  const Tokenizer tokenizer = Tokenizer::Create(checkpoint.metadata).value();
+  const ChatTemplate chat = ChatTemplate::FromSource(
+                                "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+                                "{% endfor %}<|im_start|>assistant\n<think>\n",
+                                checkpoint.metadata)
+                                .value();
+  nlohmann::ordered_json body;
+  const auto say = [&](const char* role, const std::string& content) {
+    body["messages"].push_back({{"role", role}, {"content", content}, {"reasoning_content", "Hm."}});
+    const ChatPrompt prompt = PrepareChat(chat, tokenizer, body).value();
+    return Greedy(prompt.tokens, kReplyTokens, prompt.snapshot_at);
+  };
+  std::string question;
+  for (const Token digit : RandomTokens(2000, 10, 1)) question += std::to_string(digit);
+  const Request first = say("user", question);
+  say("assistant", "Digits.");
+  const Request second = say("user", "And now?");
+  const std::vector<Token> plain = PlainReply(engine, second.prompt);
+
+  const std::unique_ptr<Scheduler> scheduler = Scheduler::Start(*std::move(engine_made)).value();
+  EXPECT_EQ(Ask(*scheduler, first).outcome.cached_tokens, 0);
+  const Answer answer = Ask(*scheduler, second);
+  EXPECT_GT(answer.outcome.cached_tokens, 2000);
+  EXPECT_GE(answer.outcome.cached_tokens, 0.9 * answer.outcome.prompt_tokens);
+  EXPECT_EQ(answer.tokens, plain);
+}
+
+}  // namespace
+}  // namespace tandem
