@@ -222,10 +222,12 @@ class ThreadTransport final : public Transport {
     const auto ready = [&] { return Reached(count, target) || aborted_; };
     if (!ready() &&
         !link_->changed.Await(ready, Signal::Clock::now() + absl::ToChronoNanoseconds(patience_))) {
-      return absl::DeadlineExceededError(absl::StrFormat(
-          "die %d waited %s for die %d at barrier %d; that die has stalled or is short of processor "
-          "time, so use fewer threads or raise --timeout",
-          die_, absl::FormatDuration(patience_), die, barrier));
+      return TimedOutAt(
+          barrier,
+          absl::StrFormat(
+              "die %d waited %s for die %d at barrier %d; that die has stalled or is short of processor "
+              "time, so use fewer threads or raise --timeout",
+              die_, absl::FormatDuration(patience_), die, barrier));
     }
     return aborted_ ? Aborted() : absl::OkStatus();
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,9 @@ class Transport {
   // How data has travelled so far, if the transport decides that itself.
   virtual std::string DescribeRoute() const { return ""; }
 
+  // False if the die waits inside the driver, where only a deadline on the host can notice a stall.
+  virtual bool times_out() const { return true; }
+
   // An error if an exchange has timed out or was aborted. Errors are final.
   virtual absl::Status Health() = 0;
 
@@ -42,6 +46,10 @@ class Transport {
 };
 
 using Transports = std::vector<std::unique_ptr<Transport>>;  // One end per die.
+
+// The error of a wait at `barrier` that has timed out, and that barrier from such an error.
+absl::Status TimedOutAt(int barrier, const std::string& message);
+std::optional<int> TimedOutBarrier(const absl::Status& status);
 
 // `op` is an exchange.
 inline absl::Status RunExchange(Transport& transport, const Op& op, const Step& step) {

@@ -32,57 +32,83 @@ absl::StatusOr<Trial> Trial::Create(Backend& backend, const LinkShape& shape, in
   return trial;
 }
 
-absl::Status Trial::Run(Transport& transport, absl::Duration patience, bool verify) {
-  const LinkShape& shape = *shape_;
+std::vector<Trial::Exchange> Trial::ExchangesOf(int round) const {
   auto* x = reinterpret_cast<float*>(on_die_.get() + kHeaderBytes);
+  int pattern = round * static_cast<int>(2 + shape_.routes.size());
+  Step step;
+  step.first_tag = reinterpret_cast<const uint32_t*>(on_die_.get());
+  // Prefill first, since there the host threads meet, which lets a library connect in peace.
+  step.phase = round == 0 ? Phase::kPrefill : Phase::kDecode;
+  std::vector<Exchange> exchanges;
+  for (const int rows : {1, kMostRows}) {
+    step.rows = std::min(rows, shape_.max_rows);
+    ++pattern;
+    if (shape_.group_size == 1 || (rows > 1 && step.rows == 1)) continue;
+    const int first = shape_.FirstOfGroup(die_);
+    exchanges.push_back({AllReduceOp{x, shape_.width, round}, step, pattern, step.rows * shape_.width, first,
+                         first + shape_.group_size - 1});
+  }
+  step.rows = 1;
+  const int count = static_cast<int>(std::min<size_t>(shape_.message_floats, shape_.width));
+  const Message message = {{{x, count, count}}, 1};
+  for (const Route& route : shape_.routes) {
+    ++pattern;
+    if (route.from == die_)
+      exchanges.push_back({SendOp{message, route.to, round}, step, pattern, count, die_, die_});
+    if (route.to == die_) {
+      exchanges.push_back(
+          {ReceiveOp{message, route.from, round}, step, pattern, count, route.from, route.from});
+    }
+  }
+  return exchanges;
+}
+
+absl::Status Trial::Check(const Exchange& exchange, Graph* graph, Transport& transport,
+                          absl::Duration patience, bool verify) {
   auto* host = reinterpret_cast<float*>(on_host_.get() + kHeaderBytes);
   const uint32_t first_tag = kFirstCount - kRounds;
   std::memcpy(on_host_.get(), &first_tag, sizeof(first_tag));
+  for (int i = 0; i < exchange.count; ++i) host[i] = Pattern(exchange.pattern, die_, i);
+  RETURN_IF_ERROR(backend_->Copy(on_die_.get(), on_host_.get(), BufferBytes(shape_)));
+  RETURN_IF_ERROR(graph != nullptr ? graph->Launch() : RunExchange(transport, exchange.op, exchange.step));
+  RETURN_IF_ERROR(backend_->Copy(host, on_die_.get() + kHeaderBytes, sizeof(float) * exchange.count));
+  const absl::Time deadline = absl::Now() + patience;
+  RETURN_IF_ERROR(backend_->Finish([&] {
+    if (absl::Now() < deadline) return transport.Health();
+    return absl::DeadlineExceededError(
+        absl::StrCat("test data did not arrive within ", absl::FormatDuration(patience)));
+  }));
+  RETURN_IF_ERROR(transport.Health());
+  for (int i = 0; i < exchange.count && verify; ++i) {
+    float expected = 0;
+    for (int die = exchange.first; die <= exchange.last; ++die) expected += Pattern(exchange.pattern, die, i);
+    if (host[i] != expected) return absl::DataLossError("test data did not arrive intact");
+  }
+  return absl::OkStatus();
+}
 
-  // Afterwards x must be the sum of the patterns of dies `first` to `last`.
-  int exchange = 0;
-  Step step;
-  step.first_tag = reinterpret_cast<const uint32_t*>(on_die_.get());
-  const auto check = [&](const Op& op, int count, int first, int last) -> absl::Status {
-    for (int i = 0; i < count; ++i) host[i] = Pattern(exchange, die_, i);
-    RETURN_IF_ERROR(backend_->Copy(on_die_.get(), on_host_.get(), BufferBytes(shape)));
-    RETURN_IF_ERROR(RunExchange(transport, op, step));
-    RETURN_IF_ERROR(backend_->Copy(host, x, sizeof(float) * count));
-    const absl::Time deadline = absl::Now() + patience;
-    RETURN_IF_ERROR(backend_->Finish([&] {
-      if (absl::Now() < deadline) return transport.Health();
-      return absl::DeadlineExceededError(
-          absl::StrCat("test data did not arrive within ", absl::FormatDuration(patience)));
-    }));
-    RETURN_IF_ERROR(transport.Health());
-    for (int i = 0; i < count && verify; ++i) {
-      float expected = 0;
-      for (int die = first; die <= last; ++die) expected += Pattern(exchange, die, i);
-      if (host[i] != expected) return absl::DataLossError("test data did not arrive intact");
-    }
-    return absl::OkStatus();
-  };
-
+absl::Status Trial::Run(Transport& transport, absl::Duration patience, bool verify) {
   for (int round = 0; round < kRounds; ++round) {
-    // Prefill first, since there the host threads meet, which lets a library connect in peace.
-    step.phase = round == 0 ? Phase::kPrefill : Phase::kDecode;
-    for (const int rows : {1, kMostRows}) {
-      step.rows = std::min(rows, shape.max_rows);
-      ++exchange;
-      if (shape.group_size == 1 || (rows > 1 && step.rows == 1)) continue;
-      const int first = shape.FirstOfGroup(die_);
-      RETURN_IF_ERROR(check(AllReduceOp{x, shape.width, round}, step.rows * shape.width, first,
-                            first + shape.group_size - 1));
-    }
-    step.rows = 1;
-    const int count = static_cast<int>(std::min<size_t>(shape.message_floats, shape.width));
-    const Message message = {{{x, count, count}}, 1};
-    for (const Route& route : shape.routes) {
-      ++exchange;
-      if (route.from == die_) RETURN_IF_ERROR(check(SendOp{message, route.to, round}, count, die_, die_));
-      if (route.to == die_)
-        RETURN_IF_ERROR(check(ReceiveOp{message, route.from, round}, count, route.from, route.from));
-    }
+    for (const Exchange& exchange : ExchangesOf(round))
+      RETURN_IF_ERROR(Check(exchange, nullptr, transport, patience, verify));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Trial::Capture(Transport& transport) {
+  for (const Exchange& exchange : ExchangesOf(kRounds)) {
+    const auto enqueue = [&] { return RunExchange(transport, exchange.op, exchange.step); };
+    ASSIGN_OR_RETURN(graphs_.emplace_back(), backend_->Capture(enqueue));
+  }
+  return absl::OkStatus();
+}
+
+// Twice, with other patterns, since a graph that works once may not work again.
+absl::Status Trial::Replay(Transport& transport, absl::Duration patience, bool verify) {
+  for (const int round : {kRounds, kRounds + 1}) {
+    const std::vector<Exchange> exchanges = ExchangesOf(round);
+    for (size_t i = 0; i < exchanges.size(); ++i)
+      RETURN_IF_ERROR(Check(exchanges[i], graphs_[i].get(), transport, patience, verify));
   }
   return absl::OkStatus();
 }

@@ -24,7 +24,7 @@ enum class KernelSet : uint8_t { kAuto, kKepler };
 // What Engine::trace holds.
 enum class Recording : uint8_t {
   kOff,
-  kOn,    // Every op of decode; prefill from barrier to barrier.
+  kOn,    // Every op of decode; prefill by layers and barriers.
   kFine,  // Also every op of prefill, at the cost of a small kernel after each.
 };
 

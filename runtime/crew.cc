@@ -3,16 +3,20 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/base/watchdog.h"
+#include "kernels/cuda/cuda_backend.h"
 #include "runtime/linker.h"
 #include "runtime/loader.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/lower.h"
+#include "runtime/read_rate.h"
 
 namespace tandem {
 
@@ -20,18 +24,20 @@ absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(ModelSpec spec, const RunConfi
                                                   const Progress& progress, const Hooks& hooks) {
   std::unique_ptr<Crew> crew(new Crew(std::move(spec), hooks));
   RETURN_IF_ERROR(crew->Open(config));
+  if (config.recording != Recording::kOff) RETURN_IF_ERROR(crew->MeasureReading());
   RETURN_IF_ERROR(crew->Allocate());
   RETURN_IF_ERROR(crew->Load(progress));
   if (crew->plan_.arrangement.streaming && !config.stream_share) RETURN_IF_ERROR(crew->MeasureStreaming());
   RETURN_IF_ERROR(crew->WarmUp());
-  crew->Summarize();
+  RETURN_IF_ERROR(crew->Summarize());
   return crew;
 }
 
 Crew::~Crew() {
   if (!workers_) return;
   const auto disconnect = [this](int die) {
-    const Watchdog watchdog(absl::Minutes(1), dies_.backends[die]->info().name, Watchdog::kDriverHung);
+    const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, Watchdog::kDriverHung);
+    if (!dies_.trials.empty()) dies_.trials[die]->DropGraphs();
     executors_[die]->Disconnect();
     return absl::OkStatus();
   };
@@ -40,11 +46,51 @@ Crew::~Crew() {
 
 absl::Status Crew::OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job) {
   RETURN_IF_ERROR(failure_);
-  failure_ = workers_->RunOnAll([&](int die) { return job(*executors_[die]); },
-                                [this] {
-                                  for (const auto& executor : executors_) executor->Abort();
-                                });
+  std::atomic<bool> failed = false;
+  Executor* waiter = nullptr;  // The first die to fail, if it timed out.
+  absl::Status stall;
+  std::string last_words;
+  std::optional<Watchdog> watchdog;
+  std::vector<Whereabouts> dies;
+  const auto run = [&](int index) {
+    Executor& die = *executors_[index];
+    absl::Status status = job(die);
+    if (status.ok() || failed.exchange(true) || !absl::IsDeadlineExceeded(status)) return status;
+    waiter = &die;
+    for (const auto& other : executors_) dies.push_back({other->backend().info().name});
+    dies[index] = die.Locate(status, /*ask=*/false);
+    for (Whereabouts& other : dies) other.passes = dies[index].passes;
+    stall = ExplainStall(dies, die);
+    // The stalled die's thread may never come back.
+    last_words = std::string(stall.ok() ? status.message() : stall.message());
+    watchdog.emplace(hooks_.driver_patience + die.Patience(), "a die does not stop", last_words);
+    return status;
+  };
+  failure_ = workers_->RunOnAll(run, [this] {
+    for (const auto& executor : executors_) executor->Abort();
+  });
+  if (waiter != nullptr && !waiter->times_out()) {
+    const auto locate = [&](int die) {
+      Whereabouts where = executors_[die]->Locate(absl::OkStatus(), /*ask=*/true);
+      if (where.leg || !dies[die].leg) dies[die] = std::move(where);
+      return absl::OkStatus();
+    };
+    workers_->RunOnAll(locate).IgnoreError();
+    stall = ExplainStall(dies, *waiter);
+  }
+  if (!stall.ok()) failure_ = stall;
   return failure_;
+}
+
+// OK if nothing is known.
+absl::Status Crew::ExplainStall(absl::Span<const Whereabouts> dies, const Executor& waiter) const {
+  const std::string fault = DescribeStall(dies, GroupSize(info_.config));
+  if (fault.empty()) return absl::OkStatus();
+  return absl::DeadlineExceededError(absl::StrCat(fault, " within ", absl::FormatDuration(waiter.Patience()),
+                                                  ". If it is only slow, raise --timeout; otherwise ",
+                                                  info_.config.dies.kind == DieKind::kCpu
+                                                      ? "use fewer threads, or close other programs"
+                                                      : "look for errors in dmesg and nvidia-smi"));
 }
 
 absl::Status Crew::Open(const RunConfig& config) {
@@ -63,6 +109,8 @@ absl::Status Crew::Open(const RunConfig& config) {
     dies_.backends.resize(plan_.dies.size());
   }
 
+  info_.dies.resize(dies_.backends.size());
+
   std::vector<Backend*> backends;
   for (const auto& backend : dies_.backends) {
     executors_.push_back(
@@ -75,6 +123,26 @@ absl::Status Crew::Open(const RunConfig& config) {
   if (!info_.route.empty()) spdlog::info("route: {}", info_.route);
   for (size_t die = 0; die < ends.size(); ++die) executors_[die]->Connect(std::move(ends[die]));
   return absl::OkStatus();
+}
+
+// Before the model takes the memory. All dies read at once, as under `tp`, since some share their memory.
+absl::Status Crew::MeasureReading() {
+  std::vector<std::optional<ReadTest>> tests(executors_.size());
+  RETURN_IF_ERROR(OnAllDies([&](Executor& die) -> absl::Status {
+    const Watchdog watchdog(hooks_.driver_patience, die.backend().info().name, Watchdog::kDriverHung);
+    const DiePlan& plan = plan_.dies[die.index()];
+    ASSIGN_OR_RETURN(
+        tests[die.index()],
+        ReadTest::Create(die.backend(), plan.capacity_bytes - plan.overhead_bytes - plan.link_bytes,
+                         [&] { return die.Finish(); }));
+    return absl::OkStatus();
+  }));
+  return OnAllDies([&](Executor& die) -> absl::Status {
+    const Watchdog watchdog(hooks_.driver_patience, die.backend().info().name, Watchdog::kDriverHung);
+    ASSIGN_OR_RETURN(info_.dies[die.index()].memory_gb_per_s,
+                     tests[die.index()]->GbPerS([&] { return die.Finish(); }));
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Crew::Allocate() {
@@ -129,11 +197,9 @@ absl::Status Crew::MeasureStreaming() {
   Arrangement arrangement = plan_.arrangement;
   arrangement.streaming = {/*share=*/0.5, /*min_bytes=*/0};
   Assign(arrangement);
-  RETURN_IF_ERROR(
-      OnAllDies([](Executor& die) { return die.MeasureLastProduct(absl::ZeroDuration()).status(); }));
   double gb_per_s[2] = {};
   RETURN_IF_ERROR(OnAllDies([&](Executor& die) -> absl::Status {
-    ASSIGN_OR_RETURN(gb_per_s[die.index()], die.MeasureLastProduct(absl::Milliseconds(30)));
+    ASSIGN_OR_RETURN(gb_per_s[die.index()], die.MeasureLastProduct());
     return absl::OkStatus();
   }));
   const size_t owner = arrangement.stage_layers.size() - 1;
@@ -153,8 +219,8 @@ absl::Status Crew::MeasureStreaming() {
 // Runs every kind of pass once, so that nothing is loaded or connected later, and records the graphs.
 absl::Status Crew::WarmUp() {
   const RunConfig& config = info_.config;
-  const auto capture = [](Executor& die) { return die.Capture(); };
-  if (config.dies.kind == DieKind::kCpu) return OnAllDies(capture);
+  RETURN_IF_ERROR(OnAllDies([](Executor& die) { return die.Prepare(); }));
+  if (config.dies.kind == DieKind::kCpu) return absl::OkStatus();
 
   const std::vector<Token> tokens(RunConfig::kMaxSequences, 0);
   const auto run = [&](Phase phase, int count) {
@@ -165,24 +231,38 @@ absl::Status Crew::WarmUp() {
   RETURN_IF_ERROR(OnAllDies([](Executor& die) { return die.WarmUpAlone(); }));
   RETURN_IF_ERROR(run(Phase::kPrefill, std::min(config.chunk, RunConfig::kMaxSequences)));
   RETURN_IF_ERROR(run(Phase::kDecode, config.sequences));
-  RETURN_IF_ERROR(OnAllDies(capture));
+  RETURN_IF_ERROR(OnAllDies([](Executor& die) { return die.Capture(); }));
   return run(Phase::kDecode, 1);
 }
 
-void Crew::Summarize() {
+absl::Status Crew::Summarize() {
+  const DieSelection& selection = info_.config.dies;
+  std::vector<GpuInfo> gpus;
+  if (selection.kind != DieKind::kCpu) {
+    ASSIGN_OR_RETURN(gpus, ListGpus());
+  }
   info_.bytes_per_token = plan_.bytes_per_token;
   for (const auto& die : executors_) {
     const DiePlan& planned = plan_.dies[die->index()];
     const DieInfo& info = die->backend().info();
     const size_t link_bytes = LinkBytes(info_.config.comm, info.kind, plan_.links, die->index());
-    const DieUsage& usage = info_.dies.emplace_back(
-        DieUsage{info, planned.weight_bytes, planned.cache_bytes, planned.work_bytes + link_bytes,
-                 planned.total_bytes - planned.link_bytes + link_bytes});
+    DieUsage& usage = info_.dies[die->index()];
+    usage = {info,
+             planned.weight_bytes,
+             planned.cache_bytes,
+             planned.work_bytes + link_bytes,
+             planned.total_bytes - planned.link_bytes + link_bytes,
+             "",
+             usage.memory_gb_per_s};
+    if (!gpus.empty()) {
+      usage.pci_address = gpus[selection.devices[info.kind == DieKind::kCuda ? die->index() : 0]].pci_address;
+    }
     info_.snapshot_bytes += StateBytes(die->program());
     spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
                  usage.cache_bytes >> 20, usage.work_bytes >> 20);
   }
   info_.rewindable = info_.snapshot_bytes == 0;
+  return absl::OkStatus();
 }
 
 }  // namespace tandem

@@ -33,12 +33,14 @@ class Crew {
   Crew(ModelSpec spec, Hooks hooks) : spec_(std::move(spec)), hooks_(std::move(hooks)) {}
 
   absl::Status Open(const RunConfig& config);
+  absl::Status MeasureReading();
   absl::Status Allocate();
   void Assign(const Arrangement& arrangement);
   absl::Status Load(const Progress& progress);
   absl::Status MeasureStreaming();
   absl::Status WarmUp();
-  void Summarize();
+  absl::Status Summarize();
+  absl::Status ExplainStall(absl::Span<const Whereabouts> dies, const Executor& waiter) const;
 
   const ModelSpec spec_;
   const Hooks hooks_;

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <string>
 #include <utility>
 
@@ -78,6 +79,13 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
 }
 
 absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
+  // NCCL is loaded only if it is needed, but a mistyped path must not pass unnoticed.
+  std::error_code ignored;
+  if (config.nccl_lib.find('/') != std::string::npos &&
+      !std::filesystem::is_regular_file(config.nccl_lib, ignored)) {
+    return absl::NotFoundError("--nccl-lib " + config.nccl_lib +
+                               " is not a file; give the path of a libnccl.so.2");
+  }
   CudaOptions options = {config.dies.devices, config.dies.kind == DieKind::kPartition,
                          config.dies.partition_sms, config.math};
   options.kepler = config.kernels == KernelSet::kKepler;

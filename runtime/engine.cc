@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <utility>
 
@@ -86,9 +87,11 @@ class EngineImpl final : public Engine {
       tokens.push_back(next.token);
       rows.push_back({next.sequence, lengths_[next.sequence]});
     }
+    BeginTrace();
     const Pass pass = {Phase::kDecode, tokens, rows, std::max(candidates, 1), logit_rows};
     RETURN_IF_ERROR(crew_->OnAllDies([&](Executor& die) { return die.Run(pass); }));
     for (const Next& next : batch) Extend(next.sequence, {&next.token, 1});
+    EndTrace(Phase::kDecode, batch.size());
     std::vector<Prediction> predictions(batch.size());
     for (size_t row = 0; row < batch.size(); ++row) {
       ASSIGN_OR_RETURN(predictions[row],
@@ -150,10 +153,30 @@ class EngineImpl final : public Engine {
     return absl::OkStatus();
   }
 
-  const StepTrace& trace() override { return trace_; }
+  const StepTrace& trace() override {
+    if (!std::exchange(trace_is_due_, false)) return trace_;
+    std::vector<const DieLog*> logs;
+    for (const auto& die : crew_->executors()) logs.push_back(&die->recorder().log());
+    Analyze(logs, static_cast<int>(spec_.layers.size()), trace_);
+    return trace_;
+  }
+
   absl::Status failure() const override { return crew_->failure(); }
 
  private:
+  void BeginTrace() {
+    for (const auto& die : crew_->executors()) die->recorder().ClearLog();
+    trace_is_due_ = false;
+    began_ = std::chrono::steady_clock::now();
+  }
+
+  void EndTrace(Phase phase, size_t rows) {
+    trace_.ms = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began_).count();
+    trace_.prefill = phase == Phase::kPrefill;
+    trace_.rows = static_cast<int>(rows);
+    trace_is_due_ = info_.config.recording != Recording::kOff;
+  }
+
   void Extend(int sequence, absl::Span<const Token> tokens) {
     std::vector<Token>& cached = cached_[sequence];
     cached.resize(lengths_[sequence]);
@@ -197,6 +220,7 @@ class EngineImpl final : public Engine {
   // a chunk once the stage before last has finished it, so that --timeout must cover one stage, not all.
   absl::StatusOr<int> Append(int sequence, absl::Span<const Token> tokens, int candidates, bool all_logits,
                              absl::FunctionRef<bool()> go_on) {
+    BeginTrace();
     std::vector<RowInfo> rows(tokens.size());
     for (size_t i = 0; i < rows.size(); ++i) rows[i] = {sequence, lengths_[sequence] + static_cast<int>(i)};
     const size_t chunk = info_.config.chunk;
@@ -222,6 +246,7 @@ class EngineImpl final : public Engine {
       return absl::OkStatus();
     }));
     Extend(sequence, tokens.first(end));
+    EndTrace(Phase::kPrefill, end);
     return static_cast<int>(end);
   }
 
@@ -258,6 +283,8 @@ class EngineImpl final : public Engine {
   std::vector<int> lengths_;
   std::vector<std::vector<Token>> cached_;  // What each KV cache holds: at least the sequence's length.
   StepTrace trace_;
+  bool trace_is_due_ = false;  // It is worked out only when asked for.
+  std::chrono::steady_clock::time_point began_;
 };
 
 }  // namespace

@@ -27,8 +27,7 @@ struct DieUsage {
   size_t total_bytes = 0;        // With the driver's and the libraries' own, as planned.
   std::string pci_address = {};  // As "0000:04:00.0". Empty for a CPU die; partitions have their GPU's.
 
-  // Only when recording: the bytes read and written per second by a large copy within the die's memory,
-  // with all dies copying at once.
+  // Only when recording: its plain rate of reading, measured at start-up with all dies reading at once.
   std::optional<double> memory_gb_per_s = {};
 };
 

@@ -5,11 +5,12 @@
 #include <optional>
 #include <utility>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
-#include "kernels/base/watchdog.h"
+#include "kernels/cuda/profiler_range.h"
 #include "kernels/quant/quant.h"
 #include "runtime/plan/lower.h"
+#include "runtime/read_rate.h"
 
 namespace tandem {
 
@@ -20,6 +21,7 @@ Executor::Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& 
       hooks_(hooks),
       index_(index),
       backend_(backend),
+      recorder_(backend),
       embedding_scratch_(spec.embedding.row_bytes()) {}
 
 absl::Status Executor::Allocate(const Regions<size_t>& bytes, size_t paged_bytes) {
@@ -36,21 +38,16 @@ Regions<std::byte*> Executor::addresses() const {
   return {memory_.weights.get(), memory_.caches.get(), memory_.work.get(), memory_.host.get()};
 }
 
-absl::StatusOr<double> Executor::MeasureLastProduct(absl::Duration time) {
-  const auto product = std::find_if(program_.decode.rbegin(), program_.decode.rend(),
-                                    [](const Op& op) { return std::holds_alternative<ProjectOp>(op); });
-  if (product == program_.decode.rend()) return 0;
-  const std::vector<Op> batch(4, *product);
-  const auto start = std::chrono::steady_clock::now();
-  std::chrono::duration<double, std::nano> elapsed(0);
-  size_t bytes = 0;
-  do {
-    RETURN_IF_ERROR(Enqueue(batch, MakeStep(Phase::kDecode, 1)));
-    RETURN_IF_ERROR(Finish(1));
-    bytes += batch.size() * WeightBytes(*product);
-    elapsed = std::chrono::steady_clock::now() - start;
-  } while (elapsed < absl::ToChronoNanoseconds(time));
-  return static_cast<double>(bytes) / elapsed.count();
+absl::StatusOr<double> Executor::MeasureLastProduct() {
+  const auto last = std::find_if(program_.decode.rbegin(), program_.decode.rend(),
+                                 [](const Op& op) { return std::holds_alternative<ProjectOp>(op); });
+  if (last == program_.decode.rend()) return 0;
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
+  const Step step = MakeStep(Phase::kDecode, 1);
+  RETURN_IF_ERROR(backend_.Run(*last, step));  // Loads its kernel.
+  RETURN_IF_ERROR(Finish());
+  return MeasureProduct(backend_, std::get<ProjectOp>(*last), step, [this] { return Finish(); });
 }
 
 Step Executor::MakeStep(Phase phase, int rows) const {
@@ -65,39 +62,59 @@ ProjectOp Executor::HeadOf(int first_row) const {
   return head;
 }
 
-std::vector<Executor::Piece> Executor::CutDecode(int rows) const {
+std::vector<Op> Executor::DecodeOps(int rows) const {
   const bool fold = rows == 1 && transport_ != nullptr && transport_->folds_into_kernels();
+  return fold ? FoldExchanges(program_.decode) : program_.decode;
+}
+
+std::vector<Executor::Piece> Executor::CutDecode(int rows) const {
   std::vector<Piece> pieces(1);
-  pieces[0].copies_input = true;
-  bool ended = false;
-  for (const Op& op : fold ? FoldExchanges(program_.decode) : program_.decode) {
-    if (config_.graphs == Graphs::kFragments && (ended || IsExchange(op))) pieces.emplace_back();
-    pieces.back().ops.push_back(op);
-    ended = IsBarrier(op);
+  const std::vector<Op> ops = DecodeOps(rows);
+  for (size_t i = 0; i < ops.size(); ++i) {
+    if (config_.graphs == Graphs::kFragments && (IsExchange(ops[i]) || (i > 0 && IsBarrier(ops[i - 1])))) {
+      pieces.emplace_back().first = i;
+    }
+    pieces.back().ops.push_back(ops[i]);
   }
+  pieces.front().opens = true;
+  pieces.back().closes = true;
   return pieces;
 }
 
+absl::Status Executor::Prepare() {
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
+  for (int rows = 1; rows <= config_.sequences; ++rows) decode_.push_back(CutDecode(rows));
+  RETURN_IF_ERROR(recorder_.Prepare(program_, DecodeOps(1), index_ - index_ % GroupSize(config_),
+                                    config_.recording,
+                                    /*track=*/!times_out()));
+  return Finish();
+}
+
 absl::Status Executor::WarmUpAlone() {
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
   std::vector<Op> ops;
   std::remove_copy_if(program_.decode.begin(), program_.decode.end(), std::back_inserter(ops), IsExchange);
   const Token token = 0;
   const RowInfo row = {0, 0};
+  const Step step = MakeStep(Phase::kDecode, 1);
   FillInput({Phase::kDecode, {&token, 1}, {&row, 1}});
   RETURN_IF_ERROR(CopyInput(1));
-  RETURN_IF_ERROR(Enqueue(ops, MakeStep(Phase::kDecode, 1)));
-  RETURN_IF_ERROR(Finish(1));
-  if (hooks_.kernels_run) RETURN_IF_ERROR(backend_.Tune(ops, MakeStep(Phase::kDecode, 1)));
-  return Finish(1);
+  for (const Op& op : ops) RETURN_IF_ERROR(backend_.Run(op, step));
+  RETURN_IF_ERROR(Finish());
+  if (hooks_.kernels_run) RETURN_IF_ERROR(backend_.Tune(ops, step));
+  return Finish();
 }
 
 absl::Status Executor::Capture() {
-  for (int rows = 1; rows <= config_.sequences; ++rows) {
-    std::vector<Piece>& pieces = decode_.emplace_back(CutDecode(rows));
-    if (config_.graphs == Graphs::kOff) continue;
-    for (Piece& piece : pieces) {
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
+  for (int rows = 1; rows <= config_.sequences && config_.graphs != Graphs::kOff; ++rows) {
+    recorder_.Follow(rows == 1 ? Recorder::kOneRow : Recorder::kRows);
+    for (Piece& piece : decode_[rows - 1]) {
       // Fragments exist for transports that cannot be captured, so their exchanges stay outside.
-      if (!piece.copies_input && IsExchange(piece.ops[0])) continue;
+      if (!piece.opens && IsExchange(piece.ops[0])) continue;
       const auto enqueue = [&] { return Enqueue(piece, MakeStep(Phase::kDecode, rows)); };
       ASSIGN_OR_RETURN(piece.graph, backend_.Capture(enqueue));
     }
@@ -126,7 +143,7 @@ absl::Status Executor::CopyInput(int rows) {
                        sizeof(StepHeader) + embedding_bytes);
 }
 
-absl::Status Executor::Enqueue(absl::Span<const Op> ops, const Step& step) {
+absl::Status Executor::Enqueue(absl::Span<const Op> ops, size_t first, Step step) {
   const int overlap_rows =
       transport_ != nullptr && step.phase == Phase::kPrefill ? transport_->overlap_rows() : 0;
   const bool overlaps = overlap_rows > 0 && step.rows >= 2 * overlap_rows;
@@ -135,8 +152,12 @@ absl::Status Executor::Enqueue(absl::Span<const Op> ops, const Step& step) {
     const Op& op = ops[i];
     if (hooks_.before_op) hooks_.before_op(index_, op, step);
     const auto* sum = std::get_if<AllReduceOp>(&op);
-    if (overlaps && sum != nullptr) {
+    if (overlaps && sum != nullptr)
       RETURN_IF_ERROR(EnqueueOverlapped(std::exchange(held, nullptr), *sum, step));
+    RETURN_IF_ERROR(recorder_.StampBefore(first + i));
+    step.times = recorder_.TimesOf(first + i);
+    if (overlaps && sum != nullptr) {
+      RETURN_IF_ERROR(transport_->Join());
     } else if (overlaps && i + 1 < ops.size() && Feeds(op, ops[i + 1])) {
       held = &op;
     } else {
@@ -156,23 +177,29 @@ absl::Status Executor::EnqueueOverlapped(const Op* product, const AllReduceOp& s
     RETURN_IF_ERROR(transport_->BeginAllReduce(
         {sum.x + static_cast<size_t>(first) * sum.width, sum.width, sum.barrier}, piece));
   }
-  return transport_->Join();
+  return absl::OkStatus();
 }
 
 absl::Status Executor::Enqueue(const Piece& piece, const Step& step) {
   if (piece.graph != nullptr) return piece.graph->Launch();
-  if (piece.copies_input) RETURN_IF_ERROR(CopyInput(step.rows));
-  return Enqueue(piece.ops, step);
+  if (piece.opens) RETURN_IF_ERROR(CopyInput(step.rows));
+  RETURN_IF_ERROR(Enqueue(piece.ops, piece.first, step));
+  return piece.closes ? recorder_.Close() : absl::OkStatus();
 }
 
 absl::Status Executor::EnqueuePrefill(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
+  const bool head = pass.candidates > 0 && program_.head.target_count > 0;
+  recorder_.Follow(head ? Recorder::kPrefillAndHead : Recorder::kPrefill);
   RETURN_IF_ERROR(CopyInput(rows));
   RETURN_IF_ERROR(
       backend_.Copy(program_.input.prefill_rows, program_.host_input.prefill_rows, sizeof(RowInfo) * rows));
-  RETURN_IF_ERROR(Enqueue(program_.prefill, MakeStep(Phase::kPrefill, rows)));
-  if (pass.candidates == 0 || program_.head.target_count == 0) return absl::OkStatus();
-  return Enqueue({HeadOf(rows - 1), program_.candidates}, MakeStep(Phase::kDecode, 1));
+  RETURN_IF_ERROR(Enqueue(program_.prefill, 0, MakeStep(Phase::kPrefill, rows)));
+  if (head) {
+    RETURN_IF_ERROR(Enqueue({HeadOf(rows - 1), program_.candidates}, program_.prefill.size(),
+                            MakeStep(Phase::kDecode, 1)));
+  }
+  return recorder_.Close();
 }
 
 absl::Status Executor::CopyLogits(int first_row, int rows) {
@@ -184,20 +211,17 @@ absl::Status Executor::CopyLogits(int first_row, int rows) {
 
 absl::Status Executor::Run(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
-  // A launch blocks, beyond any deadline, if the queue fills up behind a stuck kernel.
+  const ProfilerRange range(pass.phase == Phase::kPrefill ? "prefill" : "decode");
   std::optional<Watchdog> watchdog;
-  if (backend_.info().kind != DieKind::kCpu) {
-    watchdog.emplace(absl::Minutes(1) + 2 * absl::Seconds(LimitSeconds(rows)), backend_.info().name,
-                     Watchdog::kDriverHung);
-  }
+  Guard(watchdog, rows);
+  in_pass_ = true;
+  rows_ = rows;
   FillInput(pass);
   if (rows == 1) next_tag_ += program_.all_reduces;  // Only one-row exchanges are tagged.
   if (pass.phase == Phase::kPrefill) {
     RETURN_IF_ERROR(EnqueuePrefill(pass));
-  } else if (decode_.empty()) {  // Before Capture.
-    for (const Piece& piece : CutDecode(rows))
-      RETURN_IF_ERROR(Enqueue(piece, MakeStep(Phase::kDecode, rows)));
   } else {
+    recorder_.Follow(rows == 1 ? Recorder::kOneRow : Recorder::kRows);
     for (const Piece& piece : decode_[rows - 1])
       RETURN_IF_ERROR(Enqueue(piece, MakeStep(Phase::kDecode, rows)));
   }
@@ -205,6 +229,8 @@ absl::Status Executor::Run(const Pass& pass) {
     if ((pass.logit_rows >> row & 1) != 0) RETURN_IF_ERROR(CopyLogits(row, 1));
   }
   RETURN_IF_ERROR(Finish(rows));
+  recorder_.Keep();
+  in_pass_ = false;
   ++passes_;
   changed_.Notify();
   return absl::OkStatus();
@@ -216,31 +242,58 @@ void Executor::WaitBehind(Executor& earlier) const {
 
 absl::Status Executor::FetchLogits(int first_row, int rows) {
   if (program_.head.target_count == 0) return absl::OkStatus();
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, rows);
   RETURN_IF_ERROR(backend_.Run(HeadOf(first_row), MakeStep(Phase::kPrefill, rows)));
   RETURN_IF_ERROR(CopyLogits(0, rows));
   return Finish(rows);
 }
 
 absl::Status Executor::Copy(absl::Span<const Move> moves) {
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
   for (const Move& move : moves) RETURN_IF_ERROR(backend_.Copy(move.to, move.from, move.bytes));
   return Finish(1);
 }
 
-// A backstop for waits that cannot time themselves out.
-double Executor::LimitSeconds(int rows) const { return 1 + config_.timeout_s * TimeoutsFor(rows); }
+// A transport that times out by itself knows where it waits, so it goes first.
+absl::Duration Executor::Limit(int rows) const {
+  return absl::Seconds(config_.timeout_s * TimeoutsFor(rows) + (times_out() ? 1 : 0));
+}
+
+// A call into the driver can block beyond any deadline, as when its queue fills up behind a stuck kernel.
+void Executor::Guard(std::optional<Watchdog>& watchdog, int rows) const {
+  if (backend_.info().kind == DieKind::kCpu) return;
+  watchdog.emplace(hooks_.driver_patience + 2 * Limit(rows), backend_.info().name, Watchdog::kDriverHung);
+}
 
 absl::Status Executor::Finish(int rows) {
-  const double limit_s = LimitSeconds(rows);
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(limit_s);
+  const auto deadline = std::chrono::steady_clock::now() + absl::ToChronoNanoseconds(Limit(rows));
   const auto health = [this] { return transport_ != nullptr ? transport_->Health() : absl::OkStatus(); };
   RETURN_IF_ERROR(backend_.Finish([&] {
     if (std::chrono::steady_clock::now() < deadline) return health();
-    return absl::DeadlineExceededError(absl::StrFormat(
-        "no result after %.0f s. If the die is only slow, raise --timeout; otherwise look for errors in "
-        "dmesg and nvidia-smi",
-        limit_s));
+    return absl::DeadlineExceededError(absl::StrCat(
+        "no result after ", absl::FormatDuration(Limit(rows)),
+        ". If the die is only slow, raise --timeout; otherwise look for errors in dmesg and nvidia-smi"));
   }));
   return health();
+}
+
+Whereabouts Executor::Locate(const absl::Status& failure, bool ask) {
+  Whereabouts where = {backend_.info().name};
+  where.passes = passes_;
+  if (!in_pass_) return where;
+  where.legs = recorder_.itinerary().legs;
+  if (const std::optional<int> barrier = TimedOutBarrier(failure)) {
+    for (size_t leg = 0; leg < where.legs.size(); ++leg) {
+      if (where.legs[leg].barrier == *barrier) where.leg = leg;
+    }
+  } else if (ask) {
+    std::optional<Watchdog> watchdog;
+    Guard(watchdog, 1);
+    if (const absl::StatusOr<size_t> leg = recorder_.Locate(); leg.ok()) where.leg = *leg;
+  }
+  return where;
 }
 
 void Executor::Abort() {

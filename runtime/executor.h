@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -10,9 +11,12 @@
 #include "comm/transport.h"
 #include "kernels/backend.h"
 #include "kernels/base/signal.h"
+#include "kernels/base/watchdog.h"
 #include "runtime/hooks.h"
 #include "runtime/plan/program.h"
 #include "runtime/plan/sequence_state.h"
+#include "runtime/recorder.h"
+#include "runtime/stall.h"
 
 namespace tandem {
 
@@ -36,10 +40,12 @@ class Executor {
   void Assign(Program program) { program_ = std::move(program); }
 
   // The GB/s of weights that the last product of a decode step reads, by itself; 0 if there is none.
-  absl::StatusOr<double> MeasureLastProduct(absl::Duration time);
+  absl::StatusOr<double> MeasureLastProduct();
 
-  // Start-up, in this order, with all dies finishing one step before any begins the next. Loading a
-  // kernel can wait for a running one, so each is first run while no die is waiting for another.
+  // Start-up after the last Assign, in this order, with all dies finishing one step before any begins the
+  // next. Loading a kernel can wait for a running one, so each is first run while no die is waiting for
+  // another.
+  absl::Status Prepare();
   absl::Status WarmUpAlone();
   absl::Status Capture();
 
@@ -61,6 +67,16 @@ class Executor {
 
   absl::Status Copy(absl::Span<const Move> moves);
 
+  // Waits for the die's queued work, for as long as a step of `rows` may take.
+  absl::Status Finish(int rows = 1);
+
+  // How long this die may wait for another in its last pass.
+  absl::Duration Patience() const { return absl::Seconds(config_.timeout_s) * TimeoutsFor(rows_); }
+
+  // Where the die is after a failed pass: at the barrier at which `failure` says that it gave up, or else,
+  // if `ask`, where its marks say.
+  Whereabouts Locate(const absl::Status& failure, bool ask);
+
   // Ends the die's waits for others. Safe from any thread.
   void Abort();
 
@@ -73,28 +89,33 @@ class Executor {
 
   const Program& program() const { return program_; }
   Backend& backend() const { return backend_; }
+  Recorder& recorder() { return recorder_; }
+  bool times_out() const { return transport_ == nullptr || transport_->times_out(); }
   int index() const { return index_; }
 
  private:
   // A stretch of a decode step: a graph if it has one, else ops to queue one by one.
   struct Piece {
-    bool copies_input = false;
+    bool opens = false;   // It begins with the copy of the input.
+    bool closes = false;  // It ends with that of the marks.
+    size_t first = 0;     // The number of its first op in the step.
     std::vector<Op> ops;
     std::unique_ptr<Graph> graph;
   };
 
   Step MakeStep(Phase phase, int rows) const;
   ProjectOp HeadOf(int first_row) const;
+  std::vector<Op> DecodeOps(int rows) const;
   std::vector<Piece> CutDecode(int rows) const;
   void FillInput(const Pass& pass);
   absl::Status CopyInput(int rows);
-  absl::Status Enqueue(absl::Span<const Op> ops, const Step& step);
+  absl::Status Enqueue(absl::Span<const Op> ops, size_t first, Step step);
   absl::Status Enqueue(const Piece& piece, const Step& step);
   absl::Status EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step);
   absl::Status EnqueuePrefill(const Pass& pass);
   absl::Status CopyLogits(int first_row, int rows);
-  double LimitSeconds(int rows) const;
-  absl::Status Finish(int rows);
+  absl::Duration Limit(int rows) const;
+  void Guard(std::optional<Watchdog>& watchdog, int rows) const;
 
   const ModelSpec& spec_;
   const RunConfig& config_;
@@ -105,6 +126,7 @@ class Executor {
   // In the order of their dependence, as they are destroyed in reverse.
   Regions<Memory> memory_;
   Program program_;
+  Recorder recorder_;
   std::unique_ptr<Transport> transport_;
   std::vector<std::vector<Piece>> decode_;  // [rows - 1].
 
@@ -112,6 +134,8 @@ class Executor {
   std::atomic<bool> aborted_ = false;
   Signal changed_;
 
+  bool in_pass_ = false;
+  int rows_ = 1;  // Of the last pass.
   uint32_t next_tag_ = kFirstCount;
   std::vector<uint8_t> embedding_scratch_;
 };

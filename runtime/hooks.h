@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "absl/time/time.h"
 #include "comm/transport.h"
 #include "kernels/ops.h"
 
@@ -20,6 +21,9 @@ struct Hooks {
   // False over a stand-in for CUDA that runs no kernels. Start-up makes all the same calls, but does not
   // look at what kernels should have written.
   bool kernels_run = true;
+
+  // What a call into the driver may take, beyond any wait for a die, before the process is ended.
+  absl::Duration driver_patience = absl::Minutes(1);
 };
 
 }  // namespace tandem

@@ -35,7 +35,7 @@ class Linker {
     if (IsGpu() && shape_.dies > 2 && !AvoidsPeerAccess(config_)) RETURN_IF_ERROR(WidenPeerAccess());
     absl::StatusOr<Transports> ends;
     for (const Comm comm : comms_) {
-      ends = Try(comm);
+      ends = TryWithGraphs(comm);
       if (ends.ok()) {
         chosen = comm;
         if (by_hand) return ends;
@@ -52,6 +52,9 @@ class Linker {
     }
     return ends;
   }
+
+  // Why the chosen transport cannot go into graphs, if its trial showed that.
+  const absl::Status& capture() const { return capture_; }
 
  private:
   bool IsGpu() const { return config_.dies.kind != DieKind::kCpu; }
@@ -82,7 +85,21 @@ class Linker {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Transports> Try(Comm comm) {
+  // Whether NCCL can be captured depends on its version, the driver and the card. A failed attempt may have
+  // spoiled its communicators, so the trial begins again without graphs.
+  absl::StatusOr<Transports> TryWithGraphs(Comm comm) {
+    capture_ = absl::OkStatus();
+    const bool wanted = config_.graphs == Graphs::kAuto || config_.graphs == Graphs::kWhole;
+    absl::StatusOr<Transports> ends =
+        Try(comm, wanted && (comm == Comm::kNccl || comm == Comm::kNcclSendRecv));
+    if (capture_.ok()) return ends;
+    if (config_.graphs == Graphs::kAuto) return Try(comm, /*graphs=*/false);
+    return absl::FailedPreconditionError(
+        absl::StrCat("it cannot go with --graphs whole, since NCCL failed in a graph (", capture_.message(),
+                     "); use --graphs fragments, or another --nccl-lib"));
+  }
+
+  absl::StatusOr<Transports> Try(Comm comm, bool graphs) {
     const absl::Duration timeout = absl::Seconds(config_.timeout_s);
     for (int die = 0; die < shape_.dies; ++die) {
       const DiePlan& planned = planned_[die];  // For the first transport only.
@@ -98,21 +115,34 @@ class Linker {
       ASSIGN_OR_RETURN(trials[die], Trial::Create(*backends_[die], shape_, die));
       return absl::OkStatus();
     }));
-    ASSIGN_OR_RETURN(Transports ends, IsGpu() ? CreateGpuTransports(comm, backends_, shape_,
-                                                                    dies_.machine.peer_access, timeout)
-                                              : CreateThreadTransports(comm, shape_, timeout));
+    ASSIGN_OR_RETURN(Transports ends,
+                     IsGpu() ? CreateGpuTransports(comm, backends_, shape_, dies_.machine.peer_access,
+                                                   timeout, config_.nccl_lib)
+                             : CreateThreadTransports(comm, shape_, timeout));
     for (int die = 0; die < shape_.dies && hooks_.wrap_transport; ++die) {
       ends[die] = hooks_.wrap_transport(comm, die, std::move(ends[die]));
     }
-    const absl::Status outcome = workers_.RunOnAll(
-        [&](int die) {
-          return trials[die]->Run(*ends[die], std::min(timeout, kTrialPatience), hooks_.kernels_run);
-        },
-        [&] {
-          for (const auto& end : ends) end->Abort();
-        });
+    const absl::Duration patience = std::min(timeout, kTrialPatience);
+    const auto on_all = [&](absl::FunctionRef<absl::Status(Trial&, Transport&)> job) {
+      return workers_.RunOnAll([&](int die) { return job(*trials[die], *ends[die]); },
+                               [&] {
+                                 for (const auto& end : ends) end->Abort();
+                               });
+    };
+    absl::Status outcome =
+        on_all([&](Trial& trial, Transport& end) { return trial.Run(end, patience, hooks_.kernels_run); });
+    if (outcome.ok() && graphs) {
+      outcome = on_all([](Trial& trial, Transport& end) { return trial.Capture(end); });
+      if (outcome.ok()) {
+        outcome = on_all(
+            [&](Trial& trial, Transport& end) { return trial.Replay(end, patience, hooks_.kernels_run); });
+      }
+      capture_ = outcome;
+      if (outcome.ok()) dies_.trials.swap(trials);
+    }
     if (outcome.ok()) return ends;
     RETURN_IF_ERROR(workers_.RunOnAll([&](int die) {
+      trials[die]->DropGraphs();
       ends[die].reset();
       return absl::OkStatus();
     }));
@@ -127,6 +157,7 @@ class Linker {
   Workers& workers_;
   const Hooks& hooks_;
   std::vector<Backend*> backends_;
+  absl::Status capture_;
 };
 
 }  // namespace
@@ -134,14 +165,17 @@ class Linker {
 absl::StatusOr<Transports> LinkDies(const Plan& plan, Dies& dies, Workers& workers, const Hooks& hooks,
                                     RunConfig& config) {
   Transports ends;
+  absl::Status capture;
   if (plan.links.dies > 1) {
-    ASSIGN_OR_RETURN(ends, Linker(plan, dies, workers, hooks).Link(config.comm));
+    Linker linker(plan, dies, workers, hooks);
+    ASSIGN_OR_RETURN(ends, linker.Link(config.comm));
+    capture = linker.capture();
   } else if (config.comm == Comm::kAuto) {
     config.comm = Comm::kNone;
     spdlog::info("auto: --comm none (one die exchanges nothing)");
   }
   if (config.graphs != Graphs::kAuto) return ends;
-  const char* reason = "predicted fastest: one launch per token";
+  std::string reason = "predicted fastest: one launch per token";
   config.graphs = Graphs::kWhole;
   if (config.dies.kind == DieKind::kCpu) {
     config.graphs = Graphs::kOff;
@@ -149,6 +183,9 @@ absl::StatusOr<Transports> LinkDies(const Plan& plan, Dies& dies, Workers& worke
   } else if (config.comm == Comm::kCopy) {
     config.graphs = Graphs::kFragments;
     reason = "peer copies cannot be captured";
+  } else if (!capture.ok()) {
+    config.graphs = Graphs::kFragments;
+    reason = absl::StrCat("NCCL failed in a graph, so its calls go between them: ", capture.message());
   }
   spdlog::info("auto: --graphs {} ({})", ToString(config.graphs), reason);
   return ends;

@@ -57,7 +57,7 @@ struct DieTrace {
 };
 
 struct StepTrace {
-  double ms = 0;  // The whole call, on the host's clock.
+  double ms = 0;  // From handing the dies their work until all are back, on the host's clock.
   bool prefill = false;
   int rows = 0;                // The tokens that it took.
   std::vector<DieTrace> dies;  // As in EngineInfo::dies. Empty if nothing was recorded.

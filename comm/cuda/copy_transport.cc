@@ -83,6 +83,7 @@ class CopyTransport final : public Transport {
     return Release(op.from);
   }
 
+  bool times_out() const override { return false; }
   absl::Status Health() override { return failure_.ok() && aborted_ ? AnotherDieFailed() : failure_; }
 
   void Abort() override {

@@ -23,7 +23,8 @@ absl::StatusOr<Transports> CreateMailboxTransports(const Links& links, bool thro
 absl::StatusOr<Transports> CreateCopyTransports(const Links& links);
 
 // `own_sum`: an all-reduce is grouped sends and receives, and a local sum.
-absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access);
+absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access,
+                                                const std::string& library);
 
 // A message's memory if it has no gaps, so that it needs no packing; else null.
 float* Contiguous(const Message& message, int rows);

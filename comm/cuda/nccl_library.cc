@@ -1,11 +1,14 @@
 #include "comm/cuda/nccl_library.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <future>
+#include <map>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -27,17 +30,28 @@ std::string VersionName(int version) {
 // NCCL takes settings only from the environment. What the user has set stays.
 void SetDefault(const char* name, const std::string& value) { setenv(name, value.c_str(), /*overwrite=*/0); }
 
-absl::StatusOr<Nccl> Load() {
-  Nccl nccl;
+// Empty if the user has taken the log over.
+std::string RedirectLog() {
+  std::string path;
   if (std::getenv("NCCL_DEBUG") == nullptr && std::getenv("NCCL_DEBUG_FILE") == nullptr) {
-    nccl.log_path = absl::StrCat("/proc/self/fd/", memfd_create("nccl-log", MFD_CLOEXEC));
+    path = absl::StrCat("/proc/self/fd/", memfd_create("nccl-log", MFD_CLOEXEC));
     SetDefault("NCCL_DEBUG", "INFO");
     SetDefault("NCCL_DEBUG_SUBSYS", "INIT,P2P,SHM");
-    SetDefault("NCCL_DEBUG_FILE", nccl.log_path);
+    SetDefault("NCCL_DEBUG_FILE", path);
   }
   SetDefault("NCCL_DEBUG_FILE", "/dev/stderr");  // Standard output is for results.
+  return path;
+}
 
-  Library library("libnccl.so.2", "install NCCL, add its folder to LD_LIBRARY_PATH, or use another --comm");
+absl::StatusOr<Nccl> Load(std::string file) {
+  static const std::string log_path = RedirectLog();
+  Nccl nccl;
+  nccl.log_path = log_path;
+
+  // The loader does not look for a bare name in the current folder.
+  if (!absl::StrContains(file, '/') && access(file.c_str(), F_OK) == 0) file.insert(0, "./");
+  Library library(file.empty() ? "libnccl.so.2" : file,
+                  "install NCCL and name its libnccl.so.2 with --nccl-lib, or use another --comm");
   library.Require("ncclGetVersion", nccl.get_version);
   library.Require("ncclGetErrorString", nccl.error_string);
   library.Require("ncclCommInitAll", nccl.init_all);
@@ -68,13 +82,17 @@ absl::StatusOr<const Nccl*> Nccl::Open(const Use& use) {
     SetDefault("NCCL_MAX_CTAS",
                std::to_string(std::min(use.partition_sms, 8)));  // All must be resident at once.
   }
-  static const absl::StatusOr<Nccl> nccl = Load();
+  static std::mutex mutex;
+  static std::map<std::string, absl::StatusOr<Nccl>> loaded;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (loaded.count(use.library) == 0) loaded.emplace(use.library, Load(use.library));
+  const absl::StatusOr<Nccl>& nccl = loaded.at(use.library);
   RETURN_IF_ERROR(nccl.status());
   const int needed = use.partition_sms > 0 ? kOldestVersionForPartitions : kOldestVersion;
   if (nccl->version >= needed) return &*nccl;
   return absl::UnavailableError(
       absl::StrCat("these dies need ", VersionName(needed), " or newer, and ", VersionName(nccl->version),
-                   " was found; put a newer one on LD_LIBRARY_PATH, or use another --comm"));
+                   " was found; name a newer one with --nccl-lib, or use another --comm"));
 }
 
 absl::Status Nccl::Check(Result result) const {

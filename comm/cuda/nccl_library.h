@@ -24,6 +24,7 @@ struct Nccl {
   struct Use {
     int partition_sms = 0;  // 0 for whole GPUs.
     bool peer_access = true;
+    std::string library = {};  // Empty: libnccl.so.2.
   };
   static absl::StatusOr<const Nccl*> Open(const Use& use);
 

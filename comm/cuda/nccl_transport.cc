@@ -71,6 +71,8 @@ class NcclTransport final : public Transport {
 
   std::string DescribeRoute() const override { return nccl_.DescribeRoute(); }
 
+  bool times_out() const override { return false; }
+
   absl::Status Health() override {
     if (aborted_) return AnotherDieFailed();
     for (NcclComm* comm : {end_.all.get(), end_.group.get()}) {
@@ -127,10 +129,12 @@ class NcclTransport final : public Transport {
 
 }  // namespace
 
-absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access) {
+absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access,
+                                                const std::string& library) {
   const LinkShape& shape = links.shape;
   const bool partitions = links.dies[0]->info().kind == DieKind::kPartition;
-  ASSIGN_OR_RETURN(const Nccl* nccl, Nccl::Open({partitions ? links.dies[0]->queue().sms : 0, peer_access}));
+  ASSIGN_OR_RETURN(const Nccl* nccl,
+                   Nccl::Open({partitions ? links.dies[0]->queue().sms : 0, peer_access, library}));
 
   std::vector<End> ends(shape.dies);
   const auto connect = [&](int first, int count, Nccl::Comm End::*field) -> absl::Status {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "comm/cuda/links.h"
 #include "kernels/cuda/errors.h"
 
@@ -24,16 +25,16 @@ float* Contiguous(const Message& message, int rows) {
 absl::Status AnotherDieFailed() { return absl::AbortedError("another die failed"); }
 
 absl::Status TimedOut(int barrier, absl::Duration timeout) {
-  return absl::DeadlineExceededError(absl::StrCat("another die did not reach barrier ", barrier, " within ",
-                                                  absl::FormatDuration(timeout),
-                                                  "; if it is only slow, raise --timeout"));
+  return TimedOutAt(barrier,
+                    absl::StrCat("another die did not reach barrier ", barrier, " within ",
+                                 absl::FormatDuration(timeout), "; if it is only slow, raise --timeout"));
 }
 
 }  // namespace cuda
 
 absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Backend*>& dies,
                                                const LinkShape& shape, const absl::Status& peer_access,
-                                               absl::Duration timeout) {
+                                               absl::Duration timeout, const std::string& nccl_library) {
   const cuda::Links links = {cuda::AsDies(dies), shape, timeout};
   for (cuda::Die* die : links.dies) {
     RETURN_IF_ERROR(die->Bind());
@@ -49,10 +50,19 @@ absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Back
       return cuda::CreateCopyTransports(links);
     case Comm::kNccl:
     case Comm::kNcclSendRecv:
-      return cuda::CreateNcclTransports(links, comm == Comm::kNcclSendRecv, peer_access.ok());
+      return cuda::CreateNcclTransports(links, comm == Comm::kNcclSendRecv, peer_access.ok(), nccl_library);
     default:
       return absl::InvalidArgumentError("no transport was chosen");
   }
+}
+
+absl::Status CopyPastQueue(Backend& backend, void* to, const void* from, size_t bytes) {
+  cudaStream_t stream = static_cast<cuda::Die&>(backend).side_queue().stream;
+  RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+  const absl::Time deadline = absl::Now() + absl::Milliseconds(200);
+  cudaError_t state = cudaStreamQuery(stream);
+  while (state == cudaErrorNotReady && absl::Now() < deadline) state = cudaStreamQuery(stream);
+  return cuda::ToStatus(state, "a copy");
 }
 
 }  // namespace tandem

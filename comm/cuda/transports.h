@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -32,6 +33,10 @@ absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Back
 // destroyed on their dies' threads, all at once, and before the dies.
 absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Backend*>& dies,
                                                const LinkShape& shape, const absl::Status& peer_access,
-                                               absl::Duration timeout);
+                                               absl::Duration timeout, const std::string& nccl_library = "");
+
+// Copies from a die that may be stuck to pinned host memory, beside the work that it has queued. It gives up
+// after a moment.
+absl::Status CopyPastQueue(Backend& backend, void* to, const void* from, size_t bytes);
 
 }  // namespace tandem

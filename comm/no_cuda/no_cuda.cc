@@ -1,6 +1,7 @@
 // What a build without CUDA answers when it is asked for GPUs. Only such a build compiles this file.
 #include "comm/cuda/transports.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/profiler_range.h"
 
 namespace tandem {
 namespace {
@@ -27,8 +28,16 @@ absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Back
 absl::StatusOr<Transports> CreateGpuTransports(Comm /*comm*/, const std::vector<Backend*>& /*dies*/,
                                                const LinkShape& /*shape*/,
                                                const absl::Status& /*peer_access*/,
-                                               absl::Duration /*timeout*/) {
+                                               absl::Duration /*timeout*/,
+                                               const std::string& /*nccl_library*/) {
   return NoCuda();
 }
+
+absl::Status CopyPastQueue(Backend& /*backend*/, void* /*to*/, const void* /*from*/, size_t /*bytes*/) {
+  return NoCuda();
+}
+
+void ProfilerRange::Push(const char* /*name*/) {}
+void ProfilerRange::Pop() {}
 
 }  // namespace tandem

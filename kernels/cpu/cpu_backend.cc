@@ -45,6 +45,10 @@ constexpr double kThreadTflops = 0.05;
 constexpr double kOpUs = 1;
 constexpr double kOpUsPerExtraThread = 0.2;
 
+uint64_t Nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 struct Build {
   const char* name;
   const Kernels* kernels;
@@ -119,11 +123,14 @@ class CpuBackend final : public Backend {
 
   absl::Status Run(const Op& op, const Step& step) override {
     const Context context = {*build_.kernels, pool_, math_, step};
-    return std::visit([&](const auto& typed) { return cpu::Run(typed, context); }, op);
+    if (step.times != nullptr) step.times->begin = Nanoseconds();
+    absl::Status status = std::visit([&](const auto& typed) { return cpu::Run(typed, context); }, op);
+    if (step.times != nullptr) step.times->end = Nanoseconds();
+    return status;
   }
 
   absl::Status Stamp(uint64_t* time) override {
-    *time = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    *time = Nanoseconds();
     return absl::OkStatus();
   }
 

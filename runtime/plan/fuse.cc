@@ -57,9 +57,14 @@ std::vector<Op> FoldExchanges(const std::vector<Op>& ops) {
   return folded;
 }
 
-bool IsBarrier(const Op& op) {
+bool IsBarrier(const Op& op) { return BarrierOf(op) != kNoBarrier; }
+
+int BarrierOf(const Op& op) {
+  if (const auto* sum = std::get_if<AllReduceOp>(&op)) return sum->barrier;
+  if (const auto* send = std::get_if<SendOp>(&op)) return send->barrier;
+  if (const auto* receive = std::get_if<ReceiveOp>(&op)) return receive->barrier;
   const int* barrier = BarrierField(op);
-  return IsExchange(op) || (barrier != nullptr && *barrier != kNoBarrier);
+  return barrier != nullptr ? *barrier : kNoBarrier;
 }
 
 }  // namespace tandem

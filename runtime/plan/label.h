@@ -22,7 +22,7 @@ enum class OpKind : uint8_t {
   kClear,
   kHead,
   kCandidates,
-  kPrefill,  // Ops between two barriers that were not timed one by one.
+  kPrefill,  // Ops of a layer that were not timed one by one.
   kLaunch,   // From the end of one op to the start of the next.
   kAllReduce,
   kSend,

@@ -44,9 +44,12 @@ class Lowering {
 
     // Every die of a group has the whole residual, so each hands it to its own successor.
     const Message whole = {{{residual(), spec_.width, spec_.width}}, 1};
+    // Messages are numbered after the sums.
+    const int handover =
+        stage + (placement_.group_size() > 1 ? 2 * static_cast<int>(spec_.layers.size()) : 0);
     program_.takes_embedding = stage == 0;
     layer_ = placement_.Layers(stage).begin;
-    if (stage > 0) Append(OpKind::kReceive, ReceiveOp{whole, die_ - placement_.group_size()});
+    if (stage > 0) Append(OpKind::kReceive, ReceiveOp{whole, die_ - placement_.group_size(), handover - 1});
     for (int index = placement_.Layers(stage).begin; index < placement_.Layers(stage).end; ++index) {
       layer_ = index;
       const Layer& layer = spec_.layers[index];
@@ -54,7 +57,7 @@ class Lowering {
       std::visit([&](const auto& ffn) { AddBlock(ffn, layer.ffn_norm); }, layer.ffn);
     }
     if (!is_last) {
-      Append(OpKind::kSend, SendOp{whole, die_ + placement_.group_size(), program_.all_reduces});
+      Append(OpKind::kSend, SendOp{whole, die_ + placement_.group_size(), handover});
       program_.message_floats = whole.floats(static_cast<int>(rows_));
     }
     program_.decode = program_.prefill;
@@ -63,10 +66,9 @@ class Lowering {
   }
 
   // Takes part of the products in `owner`'s decode ops, and returns the ops that this die runs for them.
-  LabelledOps Help(Lowering& owner) {
+  LabelledOps Help(Lowering& owner, int& barrier) {
     LabelledOps kept;
     LabelledOps taken;
-    int barrier = 0;
     for (size_t i = 0; i < owner.program_.decode.size(); ++i) {
       const Op& op = owner.program_.decode[i];
       const Label label = owner.program_.decode_labels[i];
@@ -334,8 +336,9 @@ std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, co
   }
   LabelledOps help[2];
   if (placement.arrangement().streaming) {
-    help[0] = dies[0].Help(dies[1]);
-    help[1] = dies[1].Help(dies[0]);
+    int barrier = placement.stages() - 1;
+    help[1] = dies[1].Help(dies[0], barrier);
+    help[0] = dies[0].Help(dies[1], barrier);
   }
   std::vector<Program> programs(dies.size());
   std::transform(dies.begin(), dies.end(), programs.begin(), [](Lowering& die) { return die.Finish(); });

@@ -30,8 +30,10 @@ Op FromRow(Op product, size_t first);
 // Folds each all-reduce into the op that produces its input, where there is one.
 std::vector<Op> FoldExchanges(const std::vector<Op>& ops);
 
-// Whether the op is an exchange or has one folded in.
+// Whether the op is an exchange or has one folded in, and its number or kNoBarrier. No two exchanges of a
+// program have the same number, and all dies that take part in one agree on it.
 bool IsBarrier(const Op& op);
+int BarrierOf(const Op& op);
 
 // The matrices' bytes, as in the file, that the op reads for one token: chosen experts and its rows only.
 size_t WeightBytes(const Op& op);

@@ -86,6 +86,7 @@ class WrappedTransport : public Transport {
   }
   absl::Status Join() override { return end_->Join(); }
   std::string DescribeRoute() const override { return end_->DescribeRoute(); }
+  bool times_out() const override { return end_->times_out(); }
   absl::Status Health() override { return end_->Health(); }
   void Abort() override { end_->Abort(); }
 

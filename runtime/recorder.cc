@@ -1,0 +1,78 @@
+#include "runtime/recorder.h"
+
+#include <algorithm>
+
+#include "comm/cuda/transports.h"
+#include "kernels/base/status.h"
+
+namespace tandem {
+
+absl::Status Recorder::Prepare(const Program& program, absl::Span<const Op> one_row, int first_of_group,
+                               Recording recording, bool track) {
+  recording_ = recording != Recording::kOff;
+  itineraries_[kOneRow] = MakeItinerary(one_row, program.decode_labels, first_of_group, Timing::kByOps);
+  itineraries_[kRows] = MakeItinerary(program.decode, program.decode_labels, first_of_group, Timing::kByOps);
+  const Timing timing = recording == Recording::kFine ? Timing::kStamped : Timing::kBarriers;
+  std::vector<Op> ops = program.prefill;
+  std::vector<Label> labels = program.prefill_labels;
+  itineraries_[kPrefill] = MakeItinerary(ops, labels, first_of_group, timing);
+  ops.insert(ops.end(), {program.head, program.candidates});
+  labels.insert(labels.end(), {Label{OpKind::kHead}, Label{OpKind::kCandidates}});
+  itineraries_[kPrefillAndHead] = MakeItinerary(ops, labels, first_of_group, timing);
+  if (!recording_ && !track) return absl::OkStatus();
+
+  size_t marks = 0;
+  for (int course = 0; course < kCourses; ++course) {
+    first_marks_[course] = marks;
+    marks += itineraries_[course].marks;
+  }
+  const size_t bytes = sizeof(uint64_t) * (marks + 1);
+  ASSIGN_OR_RETURN(on_die_, backend_.Allocate(bytes));
+  ASSIGN_OR_RETURN(on_host_, backend_.AllocateHost(bytes));
+  // Loads the stamp's kernel, while no die is waiting for another.
+  return backend_.Stamp(reinterpret_cast<uint64_t*>(on_die_.get()) + marks);
+}
+
+absl::Status Recorder::Stamp(int mark) {
+  if (on_die_ == nullptr || mark == Itinerary::kNoMark) return absl::OkStatus();
+  return backend_.Stamp(MarksIn(on_die_) + mark);
+}
+
+absl::Status Recorder::StampBefore(size_t index) { return Stamp(itinerary().ops[index].before); }
+
+OpTimes* Recorder::TimesOf(size_t index) const {
+  const int mark = itinerary().ops[index].own;
+  if (on_die_ == nullptr || mark == Itinerary::kNoMark) return nullptr;
+  return reinterpret_cast<OpTimes*>(MarksIn(on_die_) + mark);
+}
+
+absl::Status Recorder::Close() {
+  RETURN_IF_ERROR(Stamp(itinerary().last));
+  if (!recording_ || itinerary().marks == 0) return absl::OkStatus();
+  return backend_.Copy(MarksIn(on_host_), MarksIn(on_die_), sizeof(uint64_t) * itinerary().marks);
+}
+
+void Recorder::Keep() {
+  if (!recording_) return;
+  const uint64_t* marks = MarksIn(on_host_);
+  const std::vector<Leg>& legs = itinerary().legs;
+  for (const Leg& leg : legs) log_.push_back({&leg, marks[leg.begin], marks[leg.end], &leg == legs.data()});
+}
+
+// Marks that this pass has not reached are older. If the last is the newest, all are from an earlier pass.
+absl::StatusOr<size_t> Recorder::Locate() {
+  const int count = itinerary().marks;
+  if (count == 0) return 0;
+  uint64_t* marks = MarksIn(on_host_);
+  RETURN_IF_ERROR(CopyPastQueue(backend_, marks, MarksIn(on_die_), sizeof(uint64_t) * count));
+  int newest = 0;
+  for (int mark = 1; mark < count; ++mark) {
+    if (marks[mark] >= marks[newest]) newest = mark;
+  }
+  if (newest == count - 1) return 0;
+  const std::vector<Leg>& legs = itinerary().legs;
+  return std::find_if(legs.begin(), legs.end(), [&](const Leg& leg) { return leg.end > newest; }) -
+         legs.begin();
+}
+
+}  // namespace tandem

@@ -1,0 +1,63 @@
+// Has one die's clock read along its passes, and keeps the readings.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "runtime/plan/program.h"
+#include "runtime/timeline.h"
+
+namespace tandem {
+
+// All calls but the two for the log are made on the die's thread.
+class Recorder {
+ public:
+  // The kinds of pass. Each has its own itinerary, and its own marks in the die's memory.
+  enum Course : uint8_t { kOneRow, kRows, kPrefill, kPrefillAndHead, kCourses };
+
+  explicit Recorder(Backend& backend) : backend_(backend) {}
+
+  // `one_row` are the ops of such a decode step. With `track`, marks are written also when not recording, so
+  // that Locate can find a stall.
+  absl::Status Prepare(const Program& program, absl::Span<const Op> one_row, int first_of_group,
+                       Recording recording, bool track);
+
+  // The calls below are about this course.
+  void Follow(Course course) { course_ = course; }
+  const Itinerary& itinerary() const { return itineraries_[course_]; }
+
+  // For op `index` of the course: queues the stamp before it, if it needs one; and gives Step::times.
+  absl::Status StampBefore(size_t index);
+  OpTimes* TimesOf(size_t index) const;
+
+  // After the last op: queues the last stamp, and the one copy of all marks to the host.
+  absl::Status Close();
+
+  // Once the die has finished: adds the pass to the log.
+  void Keep();
+
+  // The leg that a GPU die is in, with its pass unfinished. Needs `track`.
+  absl::StatusOr<size_t> Locate();
+
+  const DieLog& log() const { return log_; }
+  void ClearLog() { log_.clear(); }
+
+ private:
+  absl::Status Stamp(int mark);
+  uint64_t* MarksIn(const Memory& memory) const {
+    return reinterpret_cast<uint64_t*>(memory.get()) + first_marks_[course_];
+  }
+
+  Backend& backend_;
+  bool recording_ = false;
+  Course course_ = kOneRow;
+  std::array<Itinerary, kCourses> itineraries_;
+  std::array<size_t, kCourses> first_marks_ = {};
+  Memory on_die_;  // Null if no marks are written.
+  Memory on_host_;
+  DieLog log_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,25 @@
+// Says which die has stalled, and where. It touches no device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/types/span.h"
+#include "runtime/itinerary.h"
+
+namespace tandem {
+
+// How far a die has come.
+struct Whereabouts {
+  std::string name;
+  absl::Span<const Leg> legs = {};  // Of the pass that it has not finished; else none.
+  std::optional<size_t> leg = {};   // The one that it is in, if that is known.
+  uint64_t passes = 0;              // Finished.
+};
+
+// As "NAME did not reach barrier 5 (the all-reduce of layer 2)". Empty if no die's leg is known.
+std::string DescribeStall(absl::Span<const Whereabouts> dies, int group_size);
+
+}  // namespace tandem
