@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
 #include "tools/report/provenance.h"
+#include "tools/report/recorder.h"
 #include "tools/report/statistics.h"
 
 namespace tandem {
@@ -78,6 +79,8 @@ absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const 
   Reply reply;
   reply.prompt_tokens = static_cast<int>(prompt.size());
   reply.reused_tokens = static_cast<int>(held_.size());
+  RunRecorder* const recorder = options.recorder;
+  if (recorder != nullptr) recorder->SetPrompt(reply.prompt_tokens, reply.reused_tokens);
   const auto must_stop = [&] {
     if (static_cast<int>(reply.tokens.size()) >= options.max_tokens) {
       reply.end = Reply::End::kTokenLimit;
@@ -97,11 +100,17 @@ absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const 
   Clock::time_point start = Clock::now();
   while (!must_stop()) {
     ASSIGN_OR_RETURN(const Prediction prediction, Advance(prompt, reply, sampler.candidates()));
-    if (held_.size() < prompt.size()) continue;
+    if (held_.size() < prompt.size()) {
+      if (recorder != nullptr) recorder->AddStep(engine_.trace());
+      continue;
+    }
     const Token token = reply.tokens.emplace_back(sampler.Sample(prediction));
     reply.token_ms.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-    if (tokenizer_.IsEndOfGeneration(token) && !options.ignore_eos) break;
-    if (!tokenizer_.IsControl(token)) RETURN_IF_ERROR(emit(decoder.Push(token)));
+    const bool ends = tokenizer_.IsEndOfGeneration(token) && !options.ignore_eos;
+    const std::string text = ends || tokenizer_.IsControl(token) ? "" : decoder.Push(token);
+    if (recorder != nullptr) recorder->AddToken(token, text, reply.token_ms.back(), engine_.trace());
+    if (ends) break;
+    RETURN_IF_ERROR(emit(text));
     start = Clock::now();
   }
   RETURN_IF_ERROR(emit(decoder.Finish()));

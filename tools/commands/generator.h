@@ -17,6 +17,8 @@
 
 namespace tandem {
 
+class RunRecorder;
+
 struct ReplyOptions {
   SamplerConfig sampler;
   int max_tokens = std::numeric_limits<int>::max();
@@ -26,6 +28,8 @@ struct ReplyOptions {
   std::function<absl::Status(std::string_view)> emit = [](std::string_view) { return absl::OkStatus(); };
   // Asked before each part of the prompt and each token.
   std::function<bool()> interrupted = [] { return false; };
+
+  RunRecorder* recorder = nullptr;  // Is told of every token, outside the time that is measured.
 };
 
 struct Reply {

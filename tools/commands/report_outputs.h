@@ -3,6 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -27,6 +28,9 @@ class ReportOutputs {
   Destination json_;
   Destination html_;
 };
+
+// Writes and commits.
+absl::Status Save(std::string_view bytes, Destination& destination);
 
 // Wrong usage if two of `paths` name one file, or both standard output. Empty ones do not count.
 absl::Status CheckDistinctOutputs(const std::vector<std::string>& paths);

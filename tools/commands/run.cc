@@ -18,6 +18,9 @@
 #include "tools/commands/generator.h"
 #include "tools/commands/keyboard.h"
 #include "tools/commands/model_flags.h"
+#include "tools/commands/report_outputs.h"
+#include "tools/report/provenance.h"
+#include "tools/report/recorder.h"
 
 namespace tandem {
 namespace {
@@ -76,7 +79,7 @@ class RunCommand final : public Command {
             "Stream a reply to a prompt, or chat in the terminal",
             {"tandem run hf:HuggingFaceTB/SmolLM2-135M-Instruct -p 'Why is the sky blue?'",
              "tandem run model.gguf --dies cuda:0,1 --system 'Answer briefly.' --no-think",
-             "tandem run model.gguf --raw -f story.txt -n 200 --temp 0"}};
+             "tandem run model.gguf --raw -f story.txt -n 200 --temp 0 --report run.json"}};
   }
 
   void Declare(Flags& flags) override {
@@ -88,6 +91,9 @@ class RunCommand final : public Command {
     flags.Text("--system", "TEXT", "The system message", &system_);
     flags.Switch("--no-think", "Ask a reasoning model to answer at once", &no_think_);
     flags.Switch("--ignore-eos", "Go on after the model has ended its reply", &options_.ignore_eos);
+    flags.Path("--report",
+               "Save where each token's time went, for 'tandem report'. In a chat: of the last reply",
+               &report_path_);
     DeclareSampler(flags, options_.sampler, seed_);
     model_.Declare(flags);
   }
@@ -95,6 +101,9 @@ class RunCommand final : public Command {
   absl::Status Run() override {
     RETURN_IF_ERROR(CheckUsage());
     RETURN_IF_ERROR(ReadPromptFile());
+    ASSIGN_OR_RETURN(report_file_,
+                     Destination::Open(report_path_, {model_.model, file_, model_.chat_template}));
+    if (!report_path_.empty()) model_.config.recording = Recording::kOn;
     std::vector<Token> prompt;
     {
       ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
@@ -105,17 +114,40 @@ class RunCommand final : public Command {
       const int context = model_.config.context > 0 ? model_.config.context : spec.context;
       if (prompt_) RETURN_IF_ERROR(CheckPromptFits(prompt.size(), context));
       ASSIGN_OR_RETURN(engine_, model_.Load(checkpoint));
+      if (!report_path_.empty())
+        report_start_ = StartReport("tandem.run", model_.model, checkpoint, engine_->info());
     }
     generator_.emplace(*engine_, *tokenizer_);
     if (!seed_ && options_.sampler.temperature > 0) spdlog::info("auto: --seed {}", options_.sampler.seed);
 
+    if (!report_path_.empty()) WarmUp(*sensors_, engine_->info());
+
     const InterruptWatch watch;
-    if (!prompt_) return Chat();
-    RETURN_IF_ERROR(Answer(prompt).status());
-    return InterruptWatch::Interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
+    absl::Status status = prompt_ ? Answer(prompt).status() : Chat();
+    if (prompt_ && InterruptWatch::Interrupted()) status.Update(absl::CancelledError("interrupted"));
+    status.Update(SaveReport());  // The tokens before a failure are worth keeping.
+    return status;
   }
 
  private:
+  absl::Status SaveReport() {
+    if (report_path_.empty()) return absl::OkStatus();
+    if (!report_.is_null()) return Save(ReportText(report_), report_file_);
+    spdlog::warn("there was no reply, so --report saves nothing");
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Reply> Generate(const std::vector<Token>& prompt) {
+    if (report_path_.empty()) return generator_->Generate(prompt, options_);
+    RunRecorder recorder(engine_->info(), *sensors_);
+    ReplyOptions options = options_;
+    options.recorder = &recorder;
+    absl::StatusOr<Reply> reply = generator_->Generate(prompt, options);
+    report_ = recorder.Finish(report_start_);
+    if (!reply.ok()) report_["error"] = std::string(reply.status().message());
+    return reply;
+  }
+
   absl::Status CheckUsage() const {
     if (prompt_ && !file_.empty()) return UsageError("give the prompt with -p or with -f, not both");
     if (raw_ && !prompt_ && file_.empty()) return UsageError("--raw needs a prompt; give -p TEXT or -f FILE");
@@ -146,7 +178,7 @@ class RunCommand final : public Command {
     ClearMessages();
     if (max_tokens_ >= 0) options_.max_tokens = max_tokens_;
     options_.sampler.seed = seed_ ? *seed_ : std::random_device()();
-    options_.emit = Print;
+    options_.emit = [this](std::string_view text) { return report_file_.PrintBeside(text); };
     options_.interrupted = InterruptWatch::Interrupted;
     const absl::Status status = Sampler::Create(options_.sampler, tokenizer_->vocab_size()).status();
     return status.ok() ? status : UsageError(std::string{status.message()});
@@ -167,10 +199,10 @@ class RunCommand final : public Command {
   }
 
   absl::StatusOr<std::string> Answer(const std::vector<Token>& prompt) {
-    absl::StatusOr<Reply> result = generator_->Generate(prompt, options_);
+    absl::StatusOr<Reply> result = Generate(prompt);
     if (!result.ok() && CanRedraw()) PrintAside("\n");  // Or the error would erase the reply's last line.
     ASSIGN_OR_RETURN(Reply reply, std::move(result));
-    RETURN_IF_ERROR(Print("\n"));
+    RETURN_IF_ERROR(options_.emit("\n"));
     PrintAside(Summarize(reply, engine_->info()) + "\n");
     ++options_.sampler.seed;  // Asking again after /clear may give another answer.
     return std::move(reply.text);
@@ -220,6 +252,7 @@ class RunCommand final : public Command {
   std::optional<std::string> prompt_;
   std::optional<std::string> system_;
   std::string file_;
+  std::string report_path_;
   int max_tokens_ = -1;
   bool raw_ = false;
   bool no_think_ = false;
@@ -231,6 +264,11 @@ class RunCommand final : public Command {
   std::unique_ptr<Engine> engine_;
   std::optional<Generator> generator_;
   Json messages_;
+
+  Destination report_file_;
+  std::unique_ptr<Sensors> sensors_ = OpenSensors();
+  Json report_start_;
+  Json report_;  // Of the latest reply.
 };
 
 }  // namespace

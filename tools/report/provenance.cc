@@ -38,6 +38,21 @@ Json DescribeWeights(const std::string& model, const Checkpoint& checkpoint) {
           {"bytes_by_type", bytes_by_type}};
 }
 
+// Two levels are spread over lines, so that each token of a long reply takes one.
+void AppendJson(const Json& value, size_t depth, std::string& text) {
+  if (depth == 2 || !value.is_structured() || value.empty() || (value.is_array() && value[0].is_number())) {
+    text += value.dump(-1, ' ', false, Json::error_handler_t::replace);  // A file's name need not be UTF-8.
+    return;
+  }
+  text += value.is_array() ? '[' : '{';
+  for (auto item = value.begin(); item != value.end(); ++item) {
+    text.append(item == value.begin() ? "\n" : ",\n").append(2 * depth + 2, ' ');
+    if (value.is_object()) text += Json(item.key()).dump() + ": ";
+    AppendJson(*item, depth + 1, text);
+  }
+  text.append("\n").append(2 * depth, ' ') += value.is_array() ? ']' : '}';
+}
+
 }  // namespace
 
 Json DescribeConfig(const RunConfig& config) {
@@ -46,6 +61,7 @@ Json DescribeConfig(const RunConfig& config) {
                {"comm", ToString(config.comm)},
                {"graphs", ToString(config.graphs)},
                {"math", ToString(config.math)},
+               {"kernels", ToString(config.kernels)},
                {"kv", absl::AsciiStrToLower(std::string(InfoOf(config.kv.value()).name))},
                {"ctx", config.context},
                {"chunk", config.chunk},
@@ -56,6 +72,7 @@ Json DescribeConfig(const RunConfig& config) {
   if (config.tp_size > 0) json["tp_size"] = config.tp_size;
   if (!config.layer_split.empty()) json["layer_split"] = config.layer_split;
   if (config.stream_share) json["stream_share"] = *config.stream_share;
+  if (!config.nccl_lib.empty()) json["nccl_lib"] = config.nccl_lib;
   if (config.die_memory > 0) json["die_memory_bytes"] = config.die_memory;
   return json;
 }
@@ -93,6 +110,8 @@ Json StartReport(const std::string& format, const std::string& model, const Chec
                                   {"cache_bytes", usage.cache_bytes},
                                   {"work_bytes", usage.work_bytes},
                                   {"total_bytes", usage.total_bytes}});
+    if (!usage.pci_address.empty()) report["dies"][index]["pci_address"] = usage.pci_address;
+    if (usage.memory_gb_per_s) report["dies"][index]["memory_gb_per_s"] = *usage.memory_gb_per_s;
   }
   report["model"] = DescribeWeights(model, checkpoint);
   report["config"] = DescribeConfig(info.config);
@@ -102,8 +121,9 @@ Json StartReport(const std::string& format, const std::string& model, const Chec
 }
 
 std::string ReportText(const Json& report) {
-  // A file's name need not be UTF-8.
-  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  std::string text;
+  AppendJson(report, 0, text);
+  return text + "\n";
 }
 
 }  // namespace tandem

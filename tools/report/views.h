@@ -3,6 +3,8 @@
 // section on the model, the settings and the hardware.
 #pragma once
 
+#include <string>
+
 #include "tools/report/document.h"
 #include "tools/report/field.h"
 
@@ -13,5 +15,8 @@ void ViewAb(const Field& report, Document& document);
 void ViewBench(const Field& report, Document& document);
 void ViewPlan(const Field& report, Document& document);
 void ViewProbe(const Field& report, Document& document);
+
+// A "config" on one line: "comm=peer dies=cuda:0,1 ...".
+std::string DescribeSettings(const Field& config);
 
 }  // namespace tandem

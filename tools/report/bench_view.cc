@@ -1,0 +1,39 @@
+// What a tandem.bench report shows.
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "tools/report/views.h"
+
+namespace tandem {
+
+void ViewBench(const Field& report, Document& document) {
+  const std::vector<Field> results = report["results"].Items();
+  if (results.empty()) report["results"].Refuse("lists no result");
+  document.title = "Throughput";
+  document.csv.columns = {"test", "depth", "parallel", "tokens_per_s", "stddev"};
+  Table table = {{"Test", "Depth", "Parallel", "tok/s", "Standard deviation"}};
+  BarChart prompts = {"tok/s"};
+  BarChart generations = {"tok/s"};
+  for (const Field& result : results) {
+    const std::string test = result["test"].Text();
+    const double depth = result["depth"].Number();
+    const double parallel = result["parallel"].Number();
+    const double rate = result["tokens_per_s"].Number();
+    const std::optional<double> deviation = result["stddev"].OptionalNumber();
+    table.rows.push_back({Cell::Text(test), Cell::Fixed(depth, 0), Cell::Fixed(parallel, 0),
+                          Cell::Fixed(rate, 2), Cell::Fixed(deviation, 2)});
+    const std::string label = absl::StrCat(test, depth > 0 ? " at depth " + Figure(depth, 0) : "",
+                                           parallel > 1 ? " × " + Figure(parallel, 0) : "");
+    (absl::StartsWith(test, "pp") ? prompts : generations)
+        .bars.push_back({label, {rate}, deviation ? "± " + Figure(*deviation) : ""});
+  }
+  document.csv.rows = table.rows;
+  if (!prompts.bars.empty())
+    document.sections.push_back({"Prompts", "", std::move(prompts), /*page_only=*/true});
+  if (!generations.bars.empty())
+    document.sections.push_back({"Generation", "", std::move(generations), /*page_only=*/true});
+  const std::string repetitions = report["reps"].Shown();
+  document.sections.push_back(
+      {"Results", repetitions.empty() ? "" : "Repetitions: " + repetitions + ".", std::move(table)});
+}
+
+}  // namespace tandem
