@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "tools/report/divergence.h"
 #include "tools/report/statistics.h"
 
 namespace tandem {
@@ -13,14 +14,6 @@ size_t Top(absl::Span<const float> logits) {
   return std::max_element(logits.begin(), logits.end()) - logits.begin();
 }
 
-// What to subtract from a logit to get the logarithm of its probability.
-double LogSumExp(absl::Span<const float> logits) {
-  const double largest = logits[Top(logits)];
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - largest);
-  return largest + std::log(sum);
-}
-
 }  // namespace
 
 void ScoreCard::AddPrediction(absl::Span<const float> logits, Token next) {
@@ -28,14 +21,7 @@ void ScoreCard::AddPrediction(absl::Span<const float> logits, Token next) {
 }
 
 void ScoreCard::AddComparison(absl::Span<const float> logits, absl::Span<const float> saved) {
-  const double offset = LogSumExp(logits);
-  const double saved_offset = LogSumExp(saved);
-  double divergence = 0;
-  for (size_t i = 0; i < saved.size(); ++i) {
-    const double log_p = saved[i] - saved_offset;
-    divergence += std::exp(log_p) * (log_p - (logits[i] - offset));
-  }
-  divergences_.push_back(std::max(divergence, 0.0));
+  divergences_.push_back(Divergence(saved, logits));
   same_top_ += Top(logits) == Top(saved) ? 1 : 0;
 }
 

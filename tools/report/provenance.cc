@@ -77,6 +77,18 @@ Json DescribeConfig(const RunConfig& config) {
   return json;
 }
 
+Json DescribeDie(const DieUsage& usage) {
+  Json die = {{"name", usage.die.name},
+              {"kind", ToString(usage.die.kind)},
+              {"weights_bytes", usage.weight_bytes},
+              {"cache_bytes", usage.cache_bytes},
+              {"work_bytes", usage.work_bytes},
+              {"total_bytes", usage.total_bytes}};
+  if (!usage.pci_address.empty()) die["pci_address"] = usage.pci_address;
+  if (usage.memory_gb_per_s) die["memory_gb_per_s"] = *usage.memory_gb_per_s;
+  return die;
+}
+
 std::string DescribeDies(const EngineInfo& info) {
   const RunConfig& config = info.config;
   const char* one =
@@ -101,18 +113,8 @@ Json StartReport(const std::string& format, const std::string& summary, const st
 
 Json StartReport(const std::string& format, const std::string& model, const Checkpoint& checkpoint,
                  const EngineInfo& info) {
-  std::vector<DieInfo> dies;
-  for (const DieUsage& usage : info.dies) dies.push_back(usage.die);
-  Json report = StartReport(format, DescribeDies(info), dies);
-  for (size_t index = 0; index < dies.size(); ++index) {
-    const DieUsage& usage = info.dies[index];
-    report["dies"][index].update({{"weights_bytes", usage.weight_bytes},
-                                  {"cache_bytes", usage.cache_bytes},
-                                  {"work_bytes", usage.work_bytes},
-                                  {"total_bytes", usage.total_bytes}});
-    if (!usage.pci_address.empty()) report["dies"][index]["pci_address"] = usage.pci_address;
-    if (usage.memory_gb_per_s) report["dies"][index]["memory_gb_per_s"] = *usage.memory_gb_per_s;
-  }
+  Json report = StartReport(format, DescribeDies(info), std::vector<DieInfo>());
+  for (const DieUsage& usage : info.dies) report["dies"].push_back(DescribeDie(usage));
   report["model"] = DescribeWeights(model, checkpoint);
   report["config"] = DescribeConfig(info.config);
   if (!info.route.empty()) report["route"] = info.route;

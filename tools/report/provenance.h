@@ -25,6 +25,9 @@ nlohmann::ordered_json StartReport(const std::string& format, const std::string&
 // The "config" of a report: settings as in effect.
 nlohmann::ordered_json DescribeConfig(const RunConfig& config);
 
+// An entry of a report's "dies".
+nlohmann::ordered_json DescribeDie(const DieUsage& usage);
+
 // A report as it is saved.
 std::string ReportText(const nlohmann::ordered_json& report);
 

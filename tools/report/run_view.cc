@@ -17,6 +17,7 @@ namespace {
 using absl::StrCat;
 
 constexpr size_t kParts = std::size(kActivities);
+constexpr size_t kMostTokensTimesDies = size_t{1} << 23;
 constexpr size_t kSlowestShown = 5;
 constexpr size_t kTextBytesShown = 600;
 
@@ -64,7 +65,12 @@ class RunView {
   void ReadTokens() {
     const double prompt_tokens = report_["prompt_tokens"].Number();
     if (!report_["tokens"].present()) report_["tokens"].Refuse("is missing");
-    for (const Field& token : report_["tokens"].Items()) {
+    const std::vector<Field> tokens = report_["tokens"].Items();
+    if (const size_t most = kMostTokensTimesDies / std::max<size_t>(die_names_.size(), 1);
+        tokens.size() > most) {
+      return report_["tokens"].Refuse(StrCat("has more than ", most, " entries"));
+    }
+    for (const Field& token : tokens) {
       const double position = prompt_tokens + static_cast<double>(tokens_.size());
       TokenRow row = {token["id"].Number(), token["position"].OptionalNumber().value_or(position),
                       token["ms"].Number(), token["text"].TextOr("")};
@@ -82,7 +88,7 @@ class RunView {
     if (index >= static_cast<double>(tokens_.size())) return saved["token"].Refuse("is past the last token");
     Timeline timeline = {{kActivities, kActivities + kParts}};
     for (const Field& die : OnePerDie(saved["dies"])) {
-      Timeline::Track track = {die_names_[timeline.tracks.size()]};
+      Timeline::Track track = {StrCat("die ", timeline.tracks.size())};
       for (const Field& span : die["spans"].Items()) {
         const std::string activity = span["activity"].Text();
         const size_t kind = std::find(kActivities, kActivities + kParts, activity) - kActivities;

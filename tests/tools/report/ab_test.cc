@@ -1,0 +1,425 @@
+// tandem ab: its statistics, its conduct of an experiment, and its verdicts.
+#include <atomic>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <random>
+
+#include "models/formats/gguf_writer.h"
+#include "tests/models/formats/scratch_folder.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/tiny_model.h"
+#include "tools/ab/judgement.h"
+#include "tools/ab/rounds.h"
+#include "tools/commands/ab.h"
+#include "tools/report/statistics.h"
+
+namespace tandem {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using testing::AllOf;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+TEST(OrderTest, EveryArmRunsOncePerRoundAndNoPlaceIsFavoured) {
+  for (int arms = 1; arms <= 6; ++arms) {
+    for (int rounds = 2; rounds <= 24; ++rounds) {
+      SCOPED_TRACE(testing::Message() << arms << " arms, " << rounds << " rounds");
+      const std::vector<int> order = BalancedOrder(arms, rounds);
+      ASSERT_EQ(order.size(), static_cast<size_t>(arms * rounds));
+      std::vector<int> in_round(order.size());
+      std::vector<int> in_place(static_cast<size_t>(arms) * arms);
+      std::vector<int> time_sums(arms);
+      for (int at = 0; at < arms * rounds; ++at) {
+        ++in_round[at / arms * arms + order[at]];
+        ++in_place[at % arms * arms + order[at]];
+        time_sums[order[at]] += at;
+      }
+      EXPECT_THAT(in_round, Each(1));
+      if (rounds % arms == 0) {
+        EXPECT_THAT(in_place, Each(rounds / arms));
+      }
+      if (rounds % 2 == 0) {
+        EXPECT_THAT(time_sums, Each(time_sums[0]));
+      }
+    }
+  }
+}
+
+TEST(RatioTest, StudentsTMatchesItsTable) {
+  for (const auto& [degrees, t] : std::map<int, double>{
+           {1, 12.706}, {2, 4.303}, {3, 3.182}, {4, 2.776}, {11, 2.201}, {30, 2.042}, {1000, 1.962}}) {
+    EXPECT_NEAR(StudentT95(degrees), t, 0.0005) << degrees;
+  }
+}
+
+TEST(RatioTest, IsPairedByRound) {
+  // The rounds' ratios are 2, 4 and 8, however the rounds themselves differ.
+  const Ratio ratio = CompareRounds({2, 400, 80}, {1, 100, 10});
+  EXPECT_NEAR(ratio.value, 4, 1e-12);
+  EXPECT_NEAR(ratio.high, 4 * std::exp2(4.30265 / std::sqrt(3)), 1e-3);
+  EXPECT_NEAR(ratio.low * ratio.high, 16, 1e-9);
+  EXPECT_EQ(ratio.verdict(), Verdict::kNoDifference);
+  EXPECT_EQ(CompareRounds({5, 7}, {5, 7}).verdict(), Verdict::kNoDifference);
+}
+
+// A card whose clocks sink as it warms up and wander from turn to turn. Tokens scatter, and some stall.
+class DriftingCard {
+ public:
+  DriftingCard(std::mt19937& random, double sinking) : random_(random), sinking_(sinking) {}
+
+  double MedianOfTurn(double slowdown) {
+    wander_ = 0.8 * wander_ + 0.015 * Normal();
+    const double level =
+        20 * slowdown * (1 + sinking_ * (1 - std::exp(-turns_++ / 12.0))) * std::exp(wander_);
+    std::vector<double> tokens(15);
+    for (double& ms : tokens) ms = level * (1 + 0.02 * Normal()) * (random_() % 30 == 0 ? 5 : 1);
+    return Percentile(tokens, 50);
+  }
+
+ private:
+  // Near enough, and the same with any standard library.
+  double Normal() {
+    double sum = 0;
+    for (int i = 0; i < 3; ++i) sum += static_cast<double>(random_()) / 0x1p31 - 1;
+    return sum;
+  }
+
+  std::mt19937& random_;
+  double sinking_;
+  double wander_ = 0;
+  int turns_ = 0;
+};
+
+// The share of simulated experiments in which the last arm gets `verdict`.
+double ShareOf(Verdict verdict, const std::vector<int>& order, double slowdown, double sinking) {
+  constexpr int kRuns = 1000;
+  const int arms = *std::max_element(order.begin(), order.end()) + 1;
+  std::mt19937 random(4);
+  int count = 0;
+  for (int run = 0; run < kRuns; ++run) {
+    DriftingCard card(random, sinking);
+    std::vector<std::vector<double>> medians(arms);
+    for (const int arm : order) medians[arm].push_back(card.MedianOfTurn(arm == arms - 1 ? slowdown : 1));
+    count += CompareRounds(medians.back(), medians[0]).verdict() == verdict ? 1 : 0;
+  }
+  return static_cast<double>(count) / kRuns;
+}
+
+TEST(SimulationTest, IdenticalArmsAreSeldomCalledDifferentAndASlowdownOfFivePercentIsFound) {
+  for (const int arms : {2, 4}) {
+    for (const double sinking : {0.0, 0.39}) {
+      const std::vector<int> order = BalancedOrder(arms, Experiment().rounds);
+      const double false_alarms = 1 - ShareOf(Verdict::kNoDifference, order, 1, sinking);
+      const double found = ShareOf(Verdict::kSlower, order, 1.05, sinking);
+      std::printf("%d arms, clocks sinking by %.2f: %.3f false alarms, %.3f found\n", arms, sinking,
+                  false_alarms, found);
+      EXPECT_LE(false_alarms, 0.065);  // 5%, and two standard errors of this many runs.
+      EXPECT_GE(found, 0.95);
+    }
+  }
+}
+
+TEST(SimulationTest, OneArmAfterTheOtherIsFooledByTheSameCard) {
+  std::vector<int> order(12, 0);
+  order.resize(24, 1);
+  EXPECT_GT(ShareOf(Verdict::kSlower, order, 1, 0.39), 0.95);
+}
+
+TEST(ArmsTest, APieceWithoutAnEqualsSignContinuesTheValue) {
+  RunConfig base;
+  base.math = Math::kExact;
+  ASSERT_OK_AND_ASSIGN(const std::vector<Arm> arms,
+                       ParseArms({"dies=cuda:0,1,scheme=layer,layer-split=3,1", "nccl-lib=/my libs/it's.so",
+                                  "nccl-lib=/my libs/it's.so"},
+                                 base));
+  EXPECT_EQ(arms[0].flags, "--dies cuda:0,1 --scheme layer --layer-split 3,1 --math exact");
+  EXPECT_EQ(arms[1].flags, "--math exact --nccl-lib '/my libs/it'\\''s.so'");
+  EXPECT_EQ(arms[2].name, arms[1].name + " #2");
+}
+
+TEST(ArmsTest, FaultsNameTheArmAndTheRemedy) {
+  EXPECT_THAT(ErrorOf(ParseArms({"tp"}, {})), HasSubstr("give KEY=VALUE"));
+  EXPECT_THAT(ErrorOf(ParseArms({""}, {})), HasSubstr("give KEY=VALUE"));
+  EXPECT_THAT(ErrorOf(ParseArms({"shceme=tp"}, {})), AllOf(HasSubstr("shceme"), HasSubstr("dies, scheme")));
+  EXPECT_THAT(ErrorOf(ParseArms({"scheme=tp,layer"}, {})), HasSubstr("--scheme cannot be 'tp,layer'"));
+  EXPECT_THAT(ErrorOf(ParseArms({"kv=f16,kv=f32"}, {})), HasSubstr("twice"));
+}
+
+// Arms, told apart by --threads, on one GPU of 100 bytes whose clock depends on the arm that ran last.
+class FakeGpu final : public Sensors {
+ public:
+  struct Load {
+    int arm;
+    std::vector<Token> decoded = {};
+    int copies_of_logits = 0;
+  };
+
+  absl::StatusOr<Outcome> Run(int arms) {
+    for (int arm = 1; arm <= arms; ++arm) {
+      experiment.arms.push_back({std::string(1, static_cast<char>('A' + arm - 1)), {}, ""});
+      experiment.arms.back().config.threads = arm;
+    }
+    experiment.prompt = {1, 2};
+    experiment.tokens = 5;
+    experiment.rounds = 4;
+    experiment.load = [this](const RunConfig& config) -> absl::StatusOr<std::unique_ptr<Engine>> {
+      if (config.threads == unloadable_arm || resident == room)
+        return absl::ResourceExhaustedError("no room");
+      return std::make_unique<FakeEngine>(*this, config);
+    };
+    return RunExperiment(experiment, *this);
+  }
+
+  Json Report(const Outcome& outcome) const {
+    Json report;
+    WriteJudgement(experiment, outcome, report);
+    return report;
+  }
+
+  SensorReading Read(const std::string&) override {
+    SensorReading reading;
+    reading.sm_mhz = sm_mhz.at(running_ - 1);
+    reading.memory_mhz = 2505;
+    return reading;
+  }
+
+  Experiment experiment;
+  size_t arm_bytes = 10;
+  int room = 100;  // For this many engines, whatever their bytes.
+  int unloadable_arm = 0;
+  int failing_arm = 0;  // In its third turn.
+  std::vector<int> sm_mhz = {875, 875, 875};
+
+  int resident = 0;
+  int most_resident = 0;
+  std::vector<Load> loads;
+
+ private:
+  class FakeEngine final : public Engine {
+   public:
+    FakeEngine(FakeGpu& gpu, const RunConfig& config) : gpu_(gpu), load_(gpu.loads.size()) {
+      gpu.most_resident = std::max(gpu.most_resident, ++gpu.resident);
+      gpu.loads.push_back({config.threads});
+      gpu.running_ = config.threads;
+      info_.config = config;
+      info_.config.kv = DType::kF16;
+      info_.vocabulary = 32;
+      DieUsage& usage = info_.dies.emplace_back();
+      usage.die.free_bytes = 100;
+      usage.total_bytes = gpu.arm_bytes;
+      usage.pci_address = "0000:04:00.0";
+    }
+    ~FakeEngine() override { --gpu_.resident; }
+
+    const EngineInfo& info() const override { return info_; }
+    int Truncate(int, int) override { return 0; }
+
+    absl::StatusOr<Prediction> Prefill(int, absl::Span<const Token>, int) override {
+      gpu_.running_ = info_.config.threads;
+      return Prediction{{}, std::vector<float>(info_.vocabulary)};
+    }
+
+    absl::StatusOr<std::vector<Prediction>> Decode(absl::Span<const Next> batch, int candidates) override {
+      Load& load = gpu_.loads[load_];
+      if (load.arm == gpu_.failing_arm && load.decoded.size() > 15)
+        return absl::DeadlineExceededError("timed out");
+      load.decoded.push_back(batch[0].token);
+      load.copies_of_logits += candidates == kAllLogits ? 1 : 0;
+      return std::vector<Prediction>{{{}, std::vector<float>(info_.vocabulary)}};
+    }
+
+    // An experiment needs neither of these.
+    int Length(int) const override { return 0; }
+    absl::Status PrefillAll(int, absl::Span<const Token>,
+                            absl::FunctionRef<absl::Status(absl::Span<const float>)>) override {
+      return absl::UnimplementedError("");
+    }
+
+   private:
+    FakeGpu& gpu_;
+    size_t load_;
+    EngineInfo info_;
+  };
+
+  std::atomic<int> running_ = 1;
+};
+
+TEST(ExperimentTest, AllArmsDecodeTheSameTokensAndNoTimedTokenCopiesLogits) {
+  FakeGpu gpu;
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
+  EXPECT_FALSE(outcome.one_at_a_time);
+  EXPECT_EQ(outcome.order, BalancedOrder(3, 4));
+  ASSERT_EQ(gpu.loads.size(), 6U);
+  const std::vector<Token> script = gpu.loads[0].decoded;
+  ASSERT_EQ(script.size(), 5U);
+  EXPECT_NE(std::count(script.begin(), script.end(), script[0]), 5);
+  for (size_t index = 0; index < 6; ++index) {
+    const FakeGpu::Load& load = gpu.loads[index];
+    EXPECT_EQ(load.copies_of_logits, index < 3 ? 5 : 0);
+    ASSERT_EQ(load.decoded.size(), index < 3 ? 5U : 25U);  // The check; or a warm-up and four turns.
+    for (size_t at = 0; at < load.decoded.size(); ++at) EXPECT_EQ(load.decoded[at], script[at % 5]);
+  }
+}
+
+TEST(ExperimentTest, ArmsThatDoNotFitTogetherAreLoadedAndWarmedUpInTurn) {
+  FakeGpu gpu;
+  gpu.arm_bytes = 60;
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(2));
+  EXPECT_TRUE(outcome.one_at_a_time);
+  EXPECT_EQ(gpu.most_resident, 1);
+  ASSERT_THAT(outcome.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
+  std::vector<size_t> passes;
+  for (const FakeGpu::Load& load : gpu.loads) passes.push_back(load.decoded.size() / 5);
+  EXPECT_THAT(passes,
+              ElementsAre(1, 1, 2, 3, 2, 2, 3, 2));  // Two checks; then a warm-up and one or two turns.
+}
+
+TEST(ExperimentTest, ALoadThatFailsBesideTheOthersIsTriedAlone) {
+  FakeGpu gpu;
+  gpu.room = 2;
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
+  EXPECT_TRUE(outcome.one_at_a_time);
+  EXPECT_EQ(outcome.arms.size(), 3U);
+}
+
+TEST(ExperimentTest, AnArmThatCannotLoadIsListedAndTheNextIsTheBaseline) {
+  FakeGpu gpu;
+  gpu.unloadable_arm = 1;
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
+  const Json report = gpu.Report(outcome);
+  EXPECT_EQ(report["skipped"].dump(), R"([{"name":"A","reason":"no room","failed":false}])");
+  EXPECT_EQ(report["arms"][0]["name"], "B");
+  EXPECT_THAT(report["warnings"].dump(), HasSubstr("compared with B"));
+  EXPECT_OK(CheckSound(outcome));
+}
+
+TEST(ExperimentTest, AnArmThatFailsMidwayDoesNotCostTheOthersResults) {
+  FakeGpu gpu;
+  gpu.failing_arm = 2;
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
+  EXPECT_EQ(outcome.arms[1].arm.name, "C");
+  EXPECT_THAT(outcome.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
+  EXPECT_EQ(ErrorOf(CheckSound(outcome)), "arm B failed: timed out");
+}
+
+TEST(ExperimentTest, ClocksThatDifferBetweenArmsBringTheCommandThatPinsThem) {
+  FakeGpu steady;
+  ASSERT_OK_AND_ASSIGN(const Outcome even, steady.Run(2));
+  EXPECT_EQ(steady.Report(even)["warnings"].dump(), "[]");
+
+  FakeGpu gpu;
+  gpu.sm_mhz = {562, 875};
+  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(2));
+  const Json report = gpu.Report(outcome);
+  EXPECT_EQ(report["arms"][1]["rounds"][3]["sensors"][0]["sm_mhz"]["median"], 875);
+  EXPECT_THAT(report["warnings"].dump(),
+              AllOf(HasSubstr("4 of 4 rounds, by up to 56% (875 MHz under B against 562 MHz under A)"),
+                    HasSubstr("nvidia-smi -ac 2505,562 -i 0000:04:00.0")));
+}
+
+TEST(JudgementTest, RecommendsTheQuickestArmThatAgrees) {
+  FakeGpu gpu;
+  ASSERT_OK_AND_ASSIGN(Outcome outcome, gpu.Run(3));
+  const auto set_times = [&](int arm, const std::vector<double>& medians) {
+    for (int round = 0; round < 4; ++round) outcome.arms[arm].turns[round].token_ms = {medians[round]};
+  };
+  set_times(0, {10, 20, 10, 20});
+  set_times(1, {8, 16, 8, 16});
+  set_times(2, {5, 10, 5, 10});
+  outcome.arms[1].arm.flags = "--scheme layer";
+  EXPECT_EQ(gpu.Report(outcome)["recommended"], "C");
+
+  outcome.arms[2].divergences = {0, 1, 1};
+  outcome.arms[1].divergences = {0, 0, 1};  // One token's experts flipped.
+  Json report = gpu.Report(outcome);
+  EXPECT_EQ(report["arms"][2]["verdict"], "faster");
+  EXPECT_EQ(report["conclusion"],
+            "B takes 20.0% less time per token than A (95% interval: 20.0% to 20.0%). Use:");
+  EXPECT_EQ(report["flags"], "--scheme layer");
+
+  set_times(1, {5, 22, 11, 18});
+  report = gpu.Report(outcome);
+  EXPECT_EQ(report["arms"][1]["verdict"], "no_difference");
+  EXPECT_EQ(report["recommended"], "A");
+  EXPECT_THAT(report["conclusion"].dump(), HasSubstr("cannot tell it from B"));
+}
+
+// Passes the trial at start-up, and then leaves out one of each token's all-reduces.
+class DroppingTransport final : public Transport {
+ public:
+  DroppingTransport(std::unique_ptr<Transport> end, const std::atomic<bool>& started)
+      : end_(std::move(end)), started_(started) {}
+
+  absl::Status AllReduce(const AllReduceOp& op, const Step& step) override {
+    return started_ && op.barrier == 2 ? absl::OkStatus() : end_->AllReduce(op, step);
+  }
+  absl::Status Send(const SendOp& op, const Step& step) override { return end_->Send(op, step); }
+  absl::Status Receive(const ReceiveOp& op, const Step& step) override { return end_->Receive(op, step); }
+  absl::Status Health() override { return end_->Health(); }
+  void Abort() override { end_->Abort(); }
+
+ private:
+  std::unique_ptr<Transport> end_;
+  const std::atomic<bool>& started_;
+};
+
+class AbCommandTest : public ScratchFolderTest {
+ protected:
+  // Runs the command on a real engine. Arms with --comm host drop an all-reduce.
+  absl::Status RunAb(const std::vector<std::string>& arms) {
+    TinyModel model("qwen3moe");
+    model.expert_ffn = 64;
+    RETURN_IF_ERROR(WriteGguf(model.Build(), Path("model.gguf")));
+    const std::unique_ptr<Command> command = MakeAbCommand([this](const RunConfig& config) {
+      Hooks hooks;
+      if (config.comm != Comm::kHost) return hooks;
+      started_ = false;
+      hooks.before_op = [this](int, const Op& op, const Step&) {
+        if (std::holds_alternative<AttentionOp>(op)) started_ = true;
+      };
+      hooks.wrap_transport = [this](Comm, int, std::unique_ptr<Transport> end) {
+        return std::make_unique<DroppingTransport>(std::move(end), started_);
+      };
+      return hooks;
+    });
+    std::multimap<std::string, std::string> given = {
+        {"MODEL", Path("model.gguf")}, {"--json", Path("ab.json")},
+        {"--dies", "cpu:2"},           {"--threads", "2"},
+        {"-n,--tokens", "12"},         {"--rounds", "2"}};
+    for (const std::string& arm : arms) given.emplace("--arm", arm);
+    Flags flags;
+    command->Declare(flags);
+    for (const auto& [name, value] : given) {
+      for (const Flag& flag : flags.all())
+        RETURN_IF_ERROR(flag.names == name ? flag.set(value) : absl::OkStatus());
+    }
+    return command->Run();
+  }
+
+  std::atomic<bool> started_ = false;
+};
+
+TEST_F(AbCommandTest, RoundingPasses) {
+  EXPECT_OK(RunAb({"scheme=single,math=exact", "scheme=tp", "scheme=layer,kv=q8_0"}));
+  const Json arms = Json::parse(Load("ab.json"))["arms"];
+  for (const int arm : {1, 2}) {
+    EXPECT_EQ(arms[arm]["outputs_agree"], true);
+    EXPECT_GT(arms[arm]["median_kl"], 0);
+  }
+}
+
+TEST_F(AbCommandTest, ADroppedAllReduceIsReportedAndFails) {
+  const absl::Status status = RunAb({"scheme=tp,comm=peer", "scheme=tp,comm=host"});
+  EXPECT_THAT(ErrorOf(status), HasSubstr("outputs of arm scheme=tp,comm=host differ"));
+  EXPECT_FALSE(IsUsageError(status));  // So the exit status is 1.
+  const Json report = Json::parse(Load("ab.json"));
+  EXPECT_EQ(report["arms"][1]["outputs_agree"], false);
+  EXPECT_EQ(report["recommended"], "scheme=tp,comm=peer");
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,1 @@
+tandem_library(ab SOURCES *.cc LINKS tandem_report)

@@ -1,0 +1,60 @@
+#include "tools/ab/rounds.h"
+
+#include <cmath>
+
+#include "tools/report/statistics.h"
+
+namespace tandem {
+namespace {
+
+// P(|t| <= sqrt(degrees) * tan(angle)), as the finite series that a whole number of degrees allows.
+double ProbabilityWithin(double angle, int degrees) {
+  const bool odd = degrees % 2 == 1;
+  const double cosine = std::cos(angle);
+  double term = odd ? cosine : 1;
+  double sum = 0;
+  for (int power = odd ? 1 : 0; power <= degrees - 2; power += 2) {
+    sum += term;
+    term *= cosine * cosine * (power + 1) / (power + 2);
+  }
+  return odd ? (angle + std::sin(angle) * sum) / M_PI_2 : std::sin(angle) * sum;
+}
+
+}  // namespace
+
+std::vector<int> BalancedOrder(int arms, int rounds) {
+  const bool paired = rounds % 2 == 0;
+  std::vector<int> order;
+  for (int round = 0; round < rounds; ++round) {
+    const bool mirrored = paired && round % 2 == 1;
+    const int pair_start = round - (mirrored ? 1 : 0);
+    // With an even number of arms, pairs start at the even ones first, and at the odd ones the next time.
+    const int first = pair_start + (paired && arms % 2 == 0 ? pair_start / arms : 0);
+    for (int place = 0; place < arms; ++place)
+      order.push_back((first + (mirrored ? arms - 1 - place : place)) % arms);
+  }
+  return order;
+}
+
+double StudentT95(int degrees_of_freedom) {
+  double low = 0;
+  double high = M_PI_2;
+  while (high - low > 1e-12) {
+    const double middle = (low + high) / 2;
+    (ProbabilityWithin(middle, degrees_of_freedom) < 0.95 ? low : high) = middle;
+  }
+  return std::sqrt(degrees_of_freedom) * std::tan(low);
+}
+
+Ratio CompareRounds(absl::Span<const double> arm_ms, absl::Span<const double> baseline_ms) {
+  std::vector<double> logarithms;
+  for (size_t round = 0; round < arm_ms.size(); ++round) {
+    logarithms.push_back(std::log(arm_ms[round] / baseline_ms[round]));
+  }
+  const int rounds = static_cast<int>(logarithms.size());
+  const double mean = Mean(logarithms);
+  const double margin = StudentT95(rounds - 1) * StandardDeviation(logarithms) / std::sqrt(rounds);
+  return {std::exp(mean), std::exp(mean - margin), std::exp(mean + margin)};
+}
+
+}  // namespace tandem
