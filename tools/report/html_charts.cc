@@ -156,7 +156,7 @@ std::string ToHtml(const Histogram& histogram) {
       StrCat(Ticks(y, "bottom"), Ticks(bins.axis, "left", (edges.size() + 5) / 6), R"(<div class="bins">)");
   for (size_t bin = 0; bin < bins.counts.size(); ++bin) {
     const size_t count = bins.counts[bin];
-    StrAppendFormat(&content, R"(<span style="height:max(%.2f%%,%dpx)" title="%s to %s %s: %d"></span>)",
+    StrAppendFormat(&content, R"x(<span style="height:max(%.2f%%,%dpx)" title="%s to %s %s: %d"></span>)x",
                     100 * y.Place(static_cast<double>(count)), count > 0 ? 2 : 0, edges[bin].label,
                     edges[bin + 1].label, unit, count);
   }
