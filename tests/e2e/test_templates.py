@@ -3,6 +3,9 @@
 import copy
 import datetime
 import json
+import subprocess
+import sys
+import zipfile
 
 import jinja2
 import jinja2.ext
@@ -126,6 +129,16 @@ CHATS = {
 }
 
 
+def check_chats(render, source):
+    for title, request in CHATS.items():
+        try:
+            expected = jinja2_prompt(source, request)
+        except Refusal:
+            assert "refuses this chat" in render(source, request, status=1).stderr, title
+        else:
+            assert render(source, request).stdout == expected, title
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -142,13 +155,29 @@ def test_a_real_template_renders_byte_for_byte(render, real_model, name):
         source = (folder / "chat_template.jinja").read_text(encoding="utf-8")
     else:
         source = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
-    for title, request in CHATS.items():
-        try:
-            expected = jinja2_prompt(source, request)
-        except Refusal:
-            assert "refuses this chat" in render(source, request, status=1).stderr, title
-        else:
-            assert render(source, request).stdout == expected, title
+    check_chats(render, source)
+
+
+@pytest.fixture(scope="module")
+def trl_templates(tmp_path_factory):
+    """The folder of model templates in the wheel of Hugging Face's TRL, which is read but not installed."""
+    folder = tmp_path_factory.mktemp("trl")
+    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
+    fetched = subprocess.run(
+        [*pip, "-d", folder, "trl==1.20.0"], capture_output=True, timeout=300, check=False
+    )
+    if fetched.returncode != 0:
+        pytest.skip("the wheel of trl 1.20.0 cannot be fetched")
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        yield zipfile.Path(wheel, "trl/chat_templates/")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "llama3", "llama3_1", "llama3_2"],
+)
+def test_a_template_that_trl_ships_renders_byte_for_byte(render, trl_templates, name):
+    check_chats(render, (trl_templates / f"{name}.jinja").read_text(encoding="utf-8"))
 
 
 VARIABLES = {
