@@ -12,6 +12,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(TANDEM_CUDA "Build the CUDA backend if a CUDA compiler is found" ON)
 option(TANDEM_TESTS "Build the tests" ON)
+option(TANDEM_TSAN "Build only the threaded tests, under ThreadSanitizer" OFF)
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -15,6 +15,11 @@ endfunction()
 
 tandem_library(test_support SOURCES support/*.cc LINKS tandem_formats tandem_quant)
 
+if(TANDEM_TSAN)
+  include(threads/threads.cmake)
+  return()
+endif()
+
 tandem_test(quant SOURCES kernels/base/*.cc kernels/quant/*.cc LINKS tandem_quant)
 tandem_test(gpu_formats SOURCES kernels/cuda/*.cc LINKS tandem_quant)
 target_include_directories(gpu_formats_test BEFORE PRIVATE kernels/cuda/host)

@@ -18,13 +18,14 @@ if (($# == 0)); then
   ((${#files[@]})) || fail "git lists no files in $ROOT; name the files to check"
 fi
 
-cpp=() python=() typed=() shell=()
+cpp=() python=() typed=() shell=() scripts=()
 for file in "${files[@]}"; do
   [[ -f $file ]] || continue
   case $file in
     *.cc | *.h | *.cu | *.cuh | *.inc) cpp+=("$file") ;;
     tests/*.py) python+=("$file") ;;
     *.py) python+=("$file") typed+=("$file") ;;
+    *.js) scripts+=("$file") ;;
     *.sh | *.bash | .ci/run) shell+=("$file") ;;
   esac
 done
@@ -48,10 +49,16 @@ fi
 if ((${#typed[@]})); then
   check mypy "$VENV/bin/python" -m mypy --no-error-summary "${typed[@]}"
 fi
+if ((${#scripts[@]})); then
+  need_packages "${JS_LINT_PACKAGES[@]}"
+  # NODE_PATH lets a Node that is not Debian's find Debian's modules.
+  check eslint env NODE_PATH=/usr/share/nodejs eslint --format unix --max-warnings 0 "${scripts[@]}"
+  check tsc tsc --project tools/serve/page
+fi
 if ((${#cpp[@]})); then
   need_build_packages
   need_test_packages
-  need_packages clang-format clang-tidy g++-11
+  need_packages "${CPP_LINT_PACKAGES[@]}"
   want_llama_cpp
   check clang-format clang-format --dry-run --Werror "${cpp[@]}"
 

@@ -22,11 +22,12 @@ done
 
 need_build_packages
 need_test_packages
-need_python
-want_llama_cpp
 choose_toolchain "$mode"
 configure "$BUILD" -DTANDEM_TESTS=ON "${CUDA_OPTIONS[@]}"
 compile "$BUILD" all
+need_python
+want_llama_cpp
+[[ -z ${CI:-} ]] || need_cuda11 # Elsewhere the tests of the machine-code check do not justify the download.
 
 results=$BUILD/test-results
 rm -rf "$results"
@@ -36,8 +37,7 @@ pytest_status=0
 
 [[ ${CUDA_OPTIONS[*]} != -DTANDEM_CUDA=OFF ]] || export TANDEM_TEST_DIES=
 
-cd "$BUILD"
-GTEST_OUTPUT="xml:$results/ctest/" ctest --output-on-failure --no-tests=error --timeout 1200 || ctest_status=$?
+GTEST_OUTPUT="xml:$results/ctest/" run_unit_tests "$BUILD" || ctest_status=$?
 cd "$ROOT"
 TANDEM_BIN=$BUILD/tandem TANDEM_LLAMA_CPP=${TANDEM_LLAMA_CPP:-$LLAMA_CPP} \
   "$VENV/bin/python" -m pytest -q -rfE --junitxml "$results/pytest/results.xml" "${pytest_options[@]}" ||

@@ -61,7 +61,7 @@ case_start() {
 
 case_test() {
   new_root_with_clone bookworm
-  inside "CI=true tandem/tools/test.sh"
+  inside tandem/tools/test.sh
 }
 
 case_packages() {

@@ -31,3 +31,6 @@ compile() {
   CCACHE_BASEDIR=$ROOT cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(job_count)}" \
     --target "$@" >&2 </dev/null || fail "the build in $folder failed; the compiler's reason is above"
 }
+
+# run_unit_tests FOLDER
+run_unit_tests() { (cd "$1" && ctest --output-on-failure --no-tests=error --timeout 1200); }

@@ -3,14 +3,15 @@
 import argparse
 import asyncio
 import os
+import re
 from pathlib import Path
 
 import rattler
 
 
 async def create(prefix: Path, specs: "list[str]", dependencies: bool) -> None:
-    # rattler wants a build's name after a space.
-    strict = [spec.replace("=", " ") if spec.count("=") == 2 else spec for spec in specs]
+    # rattler spells NAME=VERSION=BUILD in another way.
+    strict = [re.sub("=(.*)=", r" ==\1 ", spec) for spec in specs]
     records = await rattler.solve(["conda-forge"], strict, virtual_packages=rattler.VirtualPackage.detect())
     if not dependencies:
         wanted = {spec.split("=")[0] for spec in specs}
