@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -27,6 +29,9 @@ using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 // Copies `count` rows, numbered through all of a Matrix's experts, to `out` in file layout and without
 // gaps. Safe to call from several threads at once.
 using RowSource = absl::FunctionRef<void(int64_t first, int64_t count, uint8_t* out)>;
+
+// A choice for each card and kind of op. Both mean something only to the backend.
+using LaunchShapes = std::map<std::string, int>;
 
 // Recorded work that can be queued again.
 class Graph {
@@ -68,9 +73,11 @@ class Backend {
   // Results repeat bit for bit.
   virtual absl::Status Run(const Op& op, const Step& step) = 0;
 
-  // Chooses launch shapes for a one-row decode step of `ops`, which it may run many times. Results never
-  // depend on the choice. No op is an exchange.
-  virtual absl::Status Tune(absl::Span<const Op> /*ops*/, const Step& /*step*/) { return absl::OkStatus(); }
+  // Chooses launch shapes for a one-row decode step of `ops`, none of which is an exchange. Takes those that
+  // are `known`, and adds the rest by running the step many times. Results never depend on the choice.
+  virtual absl::Status Tune(absl::Span<const Op> /*ops*/, const Step& /*step*/, LaunchShapes& /*known*/) {
+    return absl::OkStatus();
+  }
 
   // Writes the die's clock, as in OpTimes, to die memory once the work before has ended.
   virtual absl::Status Stamp(uint64_t* time) = 0;

@@ -11,6 +11,7 @@
 #include "kernels/quant/quant.h"
 #include "runtime/plan/lower.h"
 #include "runtime/read_rate.h"
+#include "runtime/tuning.h"
 
 namespace tandem {
 
@@ -103,8 +104,11 @@ absl::Status Executor::WarmUpAlone() {
   RETURN_IF_ERROR(CopyInput(1));
   for (const Op& op : ops) RETURN_IF_ERROR(backend_.Run(op, step));
   RETURN_IF_ERROR(Finish());
-  if (hooks_.kernels_run) RETURN_IF_ERROR(backend_.Tune(ops, step));
-  return Finish();
+  constexpr size_t kWorthTuning = size_t{32} << 20;  // A smaller step is all launches, whatever their shape.
+  size_t bytes = 0;
+  for (const Op& op : ops) bytes += WeightBytes(op);
+  if (!hooks_.kernels_run || bytes < kWorthTuning) return absl::OkStatus();
+  return TuneWithCache(backend_, ops, step, TuningFile());
 }
 
 absl::Status Executor::Capture() {

@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/input.cuh"
 #include "kernels/cuda/kv_cache.cuh"
+#include "kernels/cuda/stopwatch.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -24,6 +25,7 @@ struct Problem {
   int rows;
   int run_rows;  // Rows of one sequence: all in prefill, one in decode.
   int splits;
+  OpTimes* times;
 
   // The grid is fixed, so that a graph can hold it; how much of it works depends on the position.
   TANDEM_DEVICE int Length(int run) const { return row_info[(run + 1) * run_rows - 1].position + 1; }
@@ -32,58 +34,80 @@ struct Problem {
   }
 
   // `query` is row * heads + head.
-  TANDEM_DEVICE void Write(size_t query, int dim, float value) const {
-    if (op.gated) value *= Sigmoid(op.q[(2 * query + 1) * op.head_dim + dim]);
-    op.out[query * op.head_dim + dim] = value;
+  TANDEM_DEVICE float Gate(size_t query, int dim) const {
+    return op.gated ? Sigmoid(op.q[(2 * query + 1) * op.head_dim + dim]) : 1;
   }
 };
+
+// The cosine and sine. Angles reach hundreds of thousands of radians, so whole turns are taken off in double.
+TANDEM_DEVICE float2 Turn(int position, float frequency) {
+  const double half_turns = position * static_cast<double>(frequency) * M_1_PI;
+  float2 turn;
+  sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &turn.y, &turn.x);
+  return turn;
+}
 
 // A warp per row and head, queries first: norms and rotates it, and appends keys and values to the cache.
 template <typename Cache>
 __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
+  constexpr int kPerLane = kMaxHeadDim / kWarp;
   __shared__ float heads[kWarps][kMaxHeadDim];
   LetNextStart();
-  AwaitPrevious();
   const AttentionOp& op = problem.op;
   const int head = static_cast<int>(blockIdx.y) * kWarps + WarpId();
-  if (head >= op.heads + op.kv_heads) return;
   const size_t row = blockIdx.x;
-  const int dims = op.head_dim;
+  const int dims = head < op.heads + op.kv_heads ? op.head_dim : 0;
   const bool is_query = head < op.heads;
   const size_t offset = (is_query ? row * op.heads + head : row * op.kv_heads + head - op.heads) * dims;
   const float* source = is_query ? op.q + offset * (op.gated ? 2 : 1) : op.k + offset;
   const float* norm = is_query ? op.q_norm : op.k_norm;
+  // A step's rows arrive by a copy, which no kernel overlaps.
   const RowInfo info = problem.row_info[row];
+  float weights[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int dim = i * kWarp + LaneId();
+    weights[i] = norm != nullptr && dim < dims ? __ldg(norm + dim) : 1;
+  }
+  float2 turns[kPerLane / 2];
+#pragma unroll
+  for (int i = 0; i < kPerLane / 2; ++i) {
+    const int pair = i * kWarp + LaneId();
+    turns[i] = pair < op.rope_pairs ? Turn(info.position, __ldg(op.rope_frequencies + pair)) : float2{};
+  }
+  AwaitPrevious();
+  NoteBegin(problem.times);
 
   float* x = heads[WarpId()];
-  float values[kMaxHeadDim / kWarp];
+  float inputs[kPerLane];
+  float values[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int dim = i * kWarp + LaneId();
+    inputs[i] = dim < dims ? __ldcg(source + dim) : 0;
+    values[i] = dim < dims && !is_query ? __ldcg(op.v + offset + dim) : 0;
+  }
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
-    const int dim = i * kWarp + LaneId();
-    if (dim >= dims) break;
-    const float value = source[dim];
-    values[i] = is_query ? 0 : op.v[offset + dim];
-    squares = fmaf(value, value, squares);
-    x[dim] = norm != nullptr ? value * norm[dim] : value;
+  for (int i = 0; i < kPerLane; ++i) {
+    squares = fmaf(inputs[i], inputs[i], squares);
+    x[i * kWarp + LaneId()] = inputs[i] * weights[i];
   }
   squares = WarpSum(squares);
   __syncwarp();
-  for (int pair = LaneId(); pair < op.rope_pairs; pair += kWarp) {
-    // Angles reach hundreds of thousands of radians, so whole turns are taken off in double.
-    const double half_turns = info.position * static_cast<double>(op.rope_frequencies[pair]) * M_1_PI;
-    float sine;
-    float cosine;
-    sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
+#pragma unroll
+  for (int i = 0; i < kPerLane / 2; ++i) {
+    const int pair = i * kWarp + LaneId();
+    if (pair >= op.rope_pairs) break;
     float& a = x[op.rope_adjacent ? 2 * pair : pair];
     float& b = x[op.rope_adjacent ? 2 * pair + 1 : pair + op.rope_pairs];
-    const float turned = (a * cosine - b * sine) * op.rope_scale;
-    b = (a * sine + b * cosine) * op.rope_scale;
+    const float turned = (a * turns[i].x - b * turns[i].y) * op.rope_scale;
+    b = (a * turns[i].y + b * turns[i].x) * op.rope_scale;
     a = turned;
   }
   __syncwarp();
 
-  const float scale = norm != nullptr ? InputFour::RmsScale(squares, dims, op.eps) : 1;
+  const float scale = norm != nullptr ? RmsScale(squares, dims, op.eps) : 1;
 #pragma unroll
   for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
     const int dim = i * kWarp + LaneId();
@@ -104,7 +128,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
   using CacheSlice = typename Cache::template Loaded<kDims>;
   __shared__ float4 shared_weights[kWarps][kQueries];
   LetNextStart();
-  AwaitPrevious();
   const AttentionOp& op = problem.op;
   const int lane = LaneId();
   const int kv_head = static_cast<int>(blockIdx.y);
@@ -131,6 +154,15 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
 
   const bool has_dims = lane * kDims < op.head_dim;
   const int first_dim = has_dims ? lane * kDims : 0;
+  const Cache key_rows(op, op.k_cache, info.sequence, kv_head);
+  const Cache value_rows(op, op.v_cache, info.sequence, kv_head);
+  for (int key = begin; key < min(end, begin + 2 * kKeys); ++key) {
+    PrefetchToL2(key_rows.Address(key, first_dim));
+    PrefetchToL2(value_rows.Address(key, first_dim));
+  }
+  AwaitPrevious();  // The first split of every query gets here, so the kernel cannot end before the previous
+                    // one.
+
   float queries[kQueries][kDims];
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
@@ -140,8 +172,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
 #pragma unroll
     for (int d = 0; d < kDims; ++d) queries[q][d] = has_dims ? slice[d] : 0;
   }
-  const Cache key_rows(op, op.k_cache, info.sequence, kv_head);
-  const Cache value_rows(op, op.v_cache, info.sequence, kv_head);
   const auto load = [&](const Cache& rows, int first, CacheSlice(&slices)[kKeys]) {
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) slices[k] = rows.template Load<kDims>(min(first + k, end - 1), first_dim);
@@ -212,9 +242,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
           problem.scratch.sums + (query * problem.splits + split) * op.head_dim + first_dim) = slice;
     } else {
 #pragma unroll
-      for (int d = 0; d < kDims; ++d) problem.Write(query, first_dim + d, sums[q][d] * scale);
+      for (int d = 0; d < kDims; ++d)
+        op.out[query * op.head_dim + first_dim + d] = sums[q][d] * scale * problem.Gate(query, first_dim + d);
     }
   }
+  if (problem.splits == 1) NoteEnd(problem.times);
 }
 
 struct Partial {
@@ -235,12 +267,13 @@ constexpr int kJoinWarps = 8;
 __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
   __shared__ float partials[kJoinWarps][3][kWarp];
   LetNextStart();
-  AwaitPrevious();
   const AttentionOp& op = problem.op;
   const size_t query = blockIdx.x;
   const int dim = min(static_cast<int>(blockIdx.y) * kWarp + LaneId(), op.head_dim - 1);
   const int length = problem.Length(static_cast<int>(blockIdx.x) / op.heads / problem.run_rows);
   const int splits = CeilDiv(length, problem.SplitKeys(length));
+  AwaitPrevious();
+  const float gate = problem.Gate(query, dim);
   Partial joined;
 #pragma unroll 8
   for (int split = WarpId(); split < splits; split += kJoinWarps) {
@@ -256,7 +289,8 @@ __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
   for (int warp = 1; warp < kJoinWarps; ++warp) {
     joined.Add({partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]});
   }
-  problem.Write(query, dim, __fdividef(joined.sum, joined.total));
+  op.out[query * op.head_dim + dim] = __fdividef(joined.sum, joined.total) * gate;
+  NoteEnd(problem.times);
 }
 
 template <typename Cache>
@@ -267,8 +301,8 @@ void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step) {
   const int groups = CeilDiv(run_rows * std::min(op.group_size, op.heads), kQueries);
   const int warps = std::min(queue.sms * 2 * kWarps, AttentionScratch::kMaxWarps);
   const int splits = std::clamp(warps / (groups * op.kv_heads * runs), 1, CeilDiv(op.context, 8));
-  const Problem problem = {op,    AttentionScratch(arena, op, step.rows), step.row_info, step.rows, run_rows,
-                           splits};
+  const Problem problem = {
+      op, AttentionScratch(arena, op, step.rows), step.row_info, step.rows, run_rows, splits, step.times};
 
   Launch(queue, Prepare<Cache>, {dim3(step.rows, CeilDiv(op.heads + op.kv_heads, kWarps)), kWarps * kWarp},
          problem);

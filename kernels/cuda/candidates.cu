@@ -1,6 +1,6 @@
 // The largest logits, without sorting. The n-th largest of the segments' maxima is at most the n-th largest
 // logit, so the logits that reach it include the n best, and usually few others.
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/stopwatch.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -10,9 +10,10 @@ constexpr int kWarps = 8;
 
 // A warp per segment; y is the row.
 __global__ void __launch_bounds__(kWarps* kWarp)
-    FindMaxima(CandidatesOp op, int segment_length, uint32_t* maxima) {
+    FindMaxima(CandidatesOp op, int segment_length, uint32_t* maxima, OpTimes* times) {
   LetNextStart();
   AwaitPrevious();
+  NoteBegin(times);
   const int segment = static_cast<int>(blockIdx.x) * kWarps + WarpId();
   const float* logits = op.logits + static_cast<size_t>(blockIdx.y) * op.width;
   const int end = min(op.width, (segment + 1) * segment_length);
@@ -26,7 +27,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 // A block per row, a thread per segment.
 __global__ void __launch_bounds__(kSegments)
-    Gather(CandidatesOp op, int segment_length, const uint32_t* maxima) {
+    Gather(CandidatesOp op, int segment_length, const uint32_t* maxima, OpTimes* times) {
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
   AwaitPrevious();
@@ -59,6 +60,7 @@ __global__ void __launch_bounds__(kSegments)
   }
   __syncthreads();
   if (threadIdx.x == 0) op.counts[blockIdx.x] = count;
+  NoteEnd(times);
 }
 
 }  // namespace
@@ -68,8 +70,8 @@ void LaunchCandidates(Queue& queue, const CandidatesOp& op, const Step& step) {
   const CandidatesScratch scratch(arena, step.rows);
   const int segment_length = CeilDiv(op.width, kSegments);
   Launch(queue, FindMaxima, {dim3(kSegments / kWarps, step.rows), kWarps * kWarp}, op, segment_length,
-         scratch.maxima);
-  Launch(queue, Gather, {step.rows, kSegments}, op, segment_length, scratch.maxima);
+         scratch.maxima, step.times);
+  Launch(queue, Gather, {step.rows, kSegments}, op, segment_length, scratch.maxima, step.times);
 }
 
 }  // namespace tandem::cuda

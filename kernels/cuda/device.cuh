@@ -43,6 +43,16 @@ void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const A
   queue.follows_kernel = true;
 }
 
+// For the launch bounds of a decode kernel of 512 threads. A block then takes half of a modern
+// multiprocessor, so the next kernel finds room beside it. A K80 has twice the registers.
+constexpr int HalfSmBlocks() {
+#if __CUDA_ARCH__ == 370
+  return 3;
+#else
+  return 2;
+#endif
+}
+
 TANDEM_DEVICE void LetNextStart() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -62,8 +72,16 @@ TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_un
 #endif
 }
 
+// The same for one line of the cache, at any address.
+TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 TANDEM_DEVICE int LaneId() { return static_cast<int>(threadIdx.x % kWarp); }
 TANDEM_DEVICE int WarpId() { return static_cast<int>(threadIdx.x / kWarp); }
+TANDEM_DEVICE int WarpCount() { return static_cast<int>(blockDim.x / kWarp); }
 
 // The sum over each run of `lanes` lanes (a power of two), in all of them.
 TANDEM_DEVICE float WarpSum(float value, int lanes = kWarp) {
@@ -119,7 +137,18 @@ TANDEM_DEVICE float FromOrderKey(uint32_t key) {
   return __uint_as_float((key >> 31) != 0 ? key & 0x7FFFFFFFU : ~key);
 }
 
-TANDEM_DEVICE float Sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+// One instruction each, where the intrinsics add four to serve denormals.
+TANDEM_DEVICE float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TANDEM_DEVICE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TANDEM_DEVICE float Sigmoid(float x) { return Reciprocal(1.0F + Exp2(x * -static_cast<float>(M_LOG2E))); }
 TANDEM_DEVICE float Silu(float x) { return x * Sigmoid(x); }
 TANDEM_DEVICE float HalfBits(uint32_t bits) {
   return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
@@ -135,11 +164,17 @@ TANDEM_DEVICE float Dot(float4 a, float4 b, float sum = 0) {
 
 // Four elements from `col` on of a row that is `cols` long, and zeros past its end. Rows of a dense
 // buffer are aligned if their length is a multiple of four.
-TANDEM_DEVICE float4 LoadFour(const float* row, int col, int cols) {
-  if (col >= cols) return {};
-  if (cols % 4 == 0) return __ldcg(reinterpret_cast<const float4*>(row + col));
+TANDEM_DEVICE float4 LoadAligned(const float* row, int col, int cols) {
+  return col < cols ? __ldcg(reinterpret_cast<const float4*>(row + col)) : float4{};
+}
+
+TANDEM_DEVICE float4 LoadSingly(const float* row, int col, int cols) {
   const auto one = [&](int at) { return at < cols ? __ldcg(row + at) : 0.0F; };
   return {one(col), one(col + 1), one(col + 2), one(col + 3)};
+}
+
+TANDEM_DEVICE float4 LoadFour(const float* row, int col, int cols) {
+  return cols % 4 == 0 ? LoadAligned(row, col, cols) : LoadSingly(row, col, cols);
 }
 
 }  // namespace tandem::cuda

@@ -9,6 +9,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/managed.h"
 #include "kernels/cuda/streams.h"
+#include "kernels/cuda/tuner.h"
 
 namespace tandem::cuda {
 
@@ -33,6 +34,7 @@ class Die final : public Backend {
   absl::Status LoadMatrix(const Matrix& matrix, RowSource source) override;
   absl::Status Copy(void* to, const void* from, size_t bytes) override;
   absl::Status Run(const Op& op, const Step& step) override;
+  absl::Status Tune(absl::Span<const Op> ops, const Step& step, LaunchShapes& known) override;
   absl::Status Stamp(uint64_t* time) override;
   absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) override;
   absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) override;
@@ -76,6 +78,7 @@ class Die final : public Backend {
   Queue side_queue_;
   std::optional<ManagedBlock> managed_;  // Set if weights go in unified memory.
   Mailbox mailbox_;
+  std::optional<Tuner> tuner_;
   Memory blas_workspace_;
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<Uploader> uploader_;

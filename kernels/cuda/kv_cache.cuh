@@ -27,6 +27,8 @@ struct FloatCache {
     rows[position * dims + dim] = static_cast<T>(value);
   }
 
+  TANDEM_DEVICE const void* Address(int position, int dim) const { return rows + position * dims + dim; }
+
   template <int kDims>
   using Loaded = Slice<T, kDims>;
 
@@ -56,6 +58,8 @@ struct ByteCache {
     codes[position * dims + dim] = static_cast<int8_t>(scale > 0 ? roundf(value / scale) : 0);
     if (LaneId() == 0) scales[(position * dims + dim) / kWarp] = scale;
   }
+
+  TANDEM_DEVICE const void* Address(int position, int dim) const { return codes + position * dims + dim; }
 
   template <int kDims>
   struct Loaded {

@@ -4,12 +4,21 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "kernels/cuda/scratch.h"
 #include "kernels/mailbox.h"
 #include "kernels/ops.h"
 
 namespace tandem::cuda {
+
+// How an op is launched. It changes no result.
+struct Tuning {
+  int shape = 0;       // From 1 to the op's count of shapes, below. 0: as a rule of thumb has it.
+  bool early = false;  // The next kernel may start before this one has its input, not only after.
+};
+inline constexpr int kMatVecShapes = 5;
+inline constexpr int kDeltaShapes = 3;
 
 // A die's stream, and what launches need to know about the die.
 struct Queue {
@@ -18,10 +27,17 @@ struct Queue {
   bool tensor_cores = false;      // Prefill may round to TF32.
   bool dependent_launch = false;  // A kernel may start, and fetch weights, before the previous one ends.
 
+  Tuning tuning;  // For the op in hand.
+
   // Whether the last thing queued is one of our kernels, so that the next may overlap it.
   bool follows_kernel = false;
   cudaError_t error = cudaSuccess;  // The first failed launch.
 };
+
+inline int Knob(const char* name, int value) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : value;
+}  // TEMPORARY
 
 // The virtual architecture (37, 90) of the code that the current device would run.
 cudaError_t CompiledArchitecture(int* architecture);
@@ -29,7 +45,7 @@ cudaError_t CompiledArchitecture(int* architecture);
 // Turns `tiles` tiles from `first_tile` on, whose rows are at `rows` in file layout, into the device's.
 void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles, const uint8_t* rows);
 
-// One row at a time. `mailbox` is read only if the op has a barrier.
+// `mailbox` is read only if the op has a barrier.
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox);
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step);
 void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox);

@@ -15,7 +15,6 @@ namespace tandem::cuda {
 inline constexpr int kSlabRows = 16;
 inline constexpr int kSlabCols = 256;
 
-inline constexpr int kMaxMatVecCols = 8192;  // For a normed input, which is not cut into windows.
 inline constexpr int kMaxDeltaHeadDim = 128;
 
 constexpr int TileCount(const Matrix& matrix) { return CeilDiv(matrix.rows, kSlabRows); }

@@ -14,10 +14,29 @@ using matvec::Team;
 int TileRows(DType type) { return IsQuantized(type) ? kSlabRows : matvec::kPlainRows; }
 
 Team TeamFor(DType type, int first_tile) {
-  Team team = {0, 0, first_tile, 0, type, TileRows(type), static_cast<int>(RowBytes(type, kSlabCols)), 0};
+  Team team = {};
+  team.first_tile = first_tile;
+  team.type = type;
+  team.tile_shift = std::ilogb(TileRows(type));
+  team.row_bytes = static_cast<int>(RowBytes(type, kSlabCols));
+  team.unshift[0] = team.unshift[1] = {1, 1, 1, 1};
+  team.result_factor = 1;
   WithFormat(type, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    if constexpr (Format::kQuantized) team.code_bits = Format::kBits;
+    if constexpr (Format::kQuantized) {
+      // Activations are scaled up, and sums down again, to keep products of denormal codes in the normal
+      // range.
+      constexpr int kInputExponent = 100;
+      const auto unshift = [](int col) {
+        return std::ldexp(1.0F, kInputExponent - col % Format::kWindow * Format::kStepBits);
+      };
+      team.unshift[0] = {unshift(0), unshift(1), unshift(2), unshift(3)};
+      team.unshift[1] = {unshift(4), unshift(5), unshift(6), unshift(7)};
+      team.result_factor = std::ldexp(Format::Side::kUnit, 149 - kInputExponent);
+      team.sum_factor = std::ldexp(Format::kZero != 0 ? -Format::kZero : 1.0F, kInputExponent - 149);
+      team.quantized = true;
+      team.has_table = Format::kTableWords > 0;
+    }
   });
   return team;
 }
@@ -41,6 +60,7 @@ void Stack(Job& job, const Matrix& matrix, int used, const float* bias, float* o
   Team* team = job.team_count > 0 ? &job.teams[job.team_count - 1] : nullptr;
   Part& part = job.parts[job.part_count++] = PartFor(matrix, used, out);
   part.bias = bias;
+  job.has_bias |= bias != nullptr;
   part.first_tile = matrix.first_row / TileRows(matrix.type);
   part.span = CeilDiv(matrix.rows_in_range(), TileRows(matrix.type));
   part.first = team != nullptr ? team->first_tile + team->tiles : 0;
@@ -52,7 +72,7 @@ void Stack(Job& job, const Matrix& matrix, int used, const float* bias, float* o
 // Shares the blocks among the teams by their bytes, and returns how many are used.
 int AssignBlocks(Job& job, int blocks) {
   const auto bytes = [](const Team& team) {
-    return static_cast<double>(team.tiles) * team.tile_rows * team.row_bytes;
+    return static_cast<double>(team.tiles) * TileRows(team.type) * team.row_bytes;
   };
   double remaining = 0;
   for (int i = 0; i < job.team_count; ++i) remaining += bytes(job.teams[i]);
@@ -63,44 +83,52 @@ int AssignBlocks(Job& job, int blocks) {
     team.first_block = assigned;
     team.blocks =
         std::clamp(static_cast<int>(std::lround((blocks - assigned) * bytes(team) / remaining)), 1, most);
+    team.tiles_each = team.tiles / team.blocks;
+    team.spare_tiles = team.tiles % team.blocks;
     assigned += team.blocks;
     remaining -= bytes(team);
   }
   return assigned;
 }
 
-// Covers `slabs` columns of slabs from `first` on, in windows that fit shared memory.
-void LaunchWindows(Queue& queue, Job job, int first, int slabs, int rows) {
-  const int barrier = job.barrier;
-  const int windows = std::max(1, CeilDiv(slabs, matvec::kMaxSlabs));
+struct BlockShape {
+  int threads;
+  int most_per_sm;
+};
+constexpr BlockShape kShapes[kMatVecShapes] = {{512, 1}, {512, 2}, {512, 4}, {256, 2}, {256, 8}};
+
+// Covers `slabs` columns of slabs from `first` on.
+void LaunchJob(Queue& queue, Job job, int first, int slabs) {
   int tiles = 0;
   for (int i = 0; i < job.team_count; ++i) tiles += job.teams[i].tiles;
-  for (int window = 0; window < windows && tiles > 0 && queue.error == cudaSuccess; ++window) {
-    job.first_slab = first + slabs * window / windows;
-    job.slabs = first + slabs * (window + 1) / windows - job.first_slab;
-    job.barrier = window == windows - 1 ? barrier : kNoBarrier;
-    job.round_tiles =
-        matvec::kRoundItems / std::max(job.slabs, matvec::kRoundItems * kSlabRows / matvec::kThreads);
-    const size_t shared_bytes = sizeof(float) * matvec::kStagedPitch * job.slabs;
+  if (tiles == 0 || queue.error != cudaSuccess) return;
+  const int inputs = job.used == 0 && job.rows > 1 ? matvec::kGroupInputs : 1;
+  const auto kernel = inputs == 1 ? matvec::Kernel<1> : matvec::Kernel<matvec::kGroupInputs>;
+  const int groups = CeilDiv(job.rows, inputs);
 
-    // All blocks are resident at once, so one that waits for another die holds up none of its own. A
-    // short kernel leaves room for the next, which fetches its weights meanwhile.
-    int per_sm = 0;
-    queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, matvec::Kernel, matvec::kThreads,
-                                                                shared_bytes);
+  // A short kernel leaves room for the next, which fetches its weights meanwhile.
+  const bool is_short = queue.dependent_launch && tiles * slabs * groups < queue.sms * matvec::kMaxSums;
+  const BlockShape shape = kShapes[queue.tuning.shape > 0 ? queue.tuning.shape - 1 : (is_short ? 0 : 2)];
+  job.early = queue.tuning.early;
+  job.aligned = job.parts[0].cols % 4 == 0 && job.parts[1].cols % 4 == 0;
+  job.first_slab = first;
+  job.slabs = slabs;
+  job.window_slabs = slabs > 0 ? CeilDiv(slabs, CeilDiv(slabs, matvec::kMaxStaged / inputs)) : 1;
+  job.round_tiles = matvec::kMaxSums / inputs / job.window_slabs;
+  job.prefetched_items = queue.dependent_launch ? Knob("PF", 64) : 0;
+  const size_t shared_bytes = sizeof(float) * kSlabPitch * inputs * job.window_slabs;
 
-    const bool is_short = tiles * job.slabs * rows < queue.sms * matvec::kRoundItems;
-    if (queue.dependent_launch && is_short) per_sm = std::min(per_sm, matvec::kBlocksPerSm - 1);
-    const int blocks = AssignBlocks(job, CeilDiv(queue.sms * per_sm, rows));
-    Launch(queue, matvec::Kernel, {dim3(blocks, rows), matvec::kThreads, shared_bytes}, job);
-
-    job.accumulate = true;
-    for (Part& part : job.parts) part.bias = nullptr;
-  }
+  // All blocks are resident at once, so one that waits for another die holds up none of its own.
+  int per_sm = 0;
+  queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, shape.threads, shared_bytes);
+  const int blocks = AssignBlocks(job, std::max(1, queue.sms * std::min(per_sm, shape.most_per_sm) / groups));
+  Launch(queue, kernel, {dim3(blocks, groups), shape.threads, shared_bytes}, job);
 }
 
-Job JobWithBarrier(int barrier, const Step& step, const Mailbox& mailbox) {
+Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
   Job job = {};
+  job.rows = step.rows;
+  job.begin_times = job.end_times = step.times;
   job.barrier = barrier;
   job.first_tag = step.first_tag;
   job.mailbox = mailbox;
@@ -110,16 +138,16 @@ Job JobWithBarrier(int barrier, const Step& step, const Mailbox& mailbox) {
 }  // namespace
 
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox) {
-  Job job = JobWithBarrier(op.barrier, step, mailbox);
+  Job job = JobFor(step, op.barrier, mailbox);
   job.input = op.input;
   job.accumulate = op.accumulate;
   for (int i = 0; i < op.target_count; ++i)
     Stack(job, op.targets[i].matrix, 0, op.targets[i].bias, op.targets[i].out);
-  LaunchWindows(queue, job, 0, job.parts[0].slabs, step.rows);
+  LaunchJob(queue, job, 0, job.parts[0].slabs);
 }
 
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
-  Job job = JobWithBarrier(kNoBarrier, step, {});
+  Job job = JobFor(step, kNoBarrier, {});
   job.input = op.input;
   job.router_logits = op.router_logits;
   job.experts = op.gate.count;
@@ -130,12 +158,12 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Stack(job, op.shared_gate, 0, nullptr, op.shared_gate_out);
   Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
   if (job.part_count == 0) LaunchChoose(queue, op, step.rows);
-  LaunchWindows(queue, job, 0, job.parts[0].slabs, step.rows);
+  LaunchJob(queue, job, 0, job.parts[0].slabs);
 }
 
 // The chosen experts' matrices and the shared one lie side by side, as one wide matrix.
 void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox) {
-  Job job = JobWithBarrier(op.barrier, step, mailbox);
+  Job job = JobFor(step, op.barrier, mailbox);
   job.side_by_side = true;
   job.input.kind = Input::kSwiGlu;
   job.accumulate = op.accumulate;
@@ -157,11 +185,13 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
     job.teams[0] = TeamFor(type, op.down.first_row / TileRows(type));
     job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
-    LaunchWindows(queue, job, first, slabs, step.rows);
+    LaunchJob(queue, job, first, slabs);
   };
   if (routed.slabs > 0 && shared.slabs > 0 && op.down.type != op.shared_down.type) {
     job.barrier = kNoBarrier;
+    job.end_times = nullptr;
     launch(op.down.type, 0, shared.first);
+    std::swap(job.begin_times, job.end_times);
     job.barrier = op.barrier;
     job.accumulate = true;
     launch(op.shared_down.type, shared.first, shared.slabs);

@@ -9,7 +9,7 @@ constexpr int kWarps = kThreads / kWarp;
 constexpr int kMaxExperts = 1024;
 
 // A warp per row.
-__global__ void __launch_bounds__(kThreads) ApplyInput(Input input, int rows, int cols, float* out) {
+__global__ void __launch_bounds__(kThreads) PrepareInput(Input input, int rows, int cols, float* out) {
   AwaitPrevious();
   const size_t row = blockIdx.x * kWarps + WarpId();
   if (row >= rows) return;
@@ -22,14 +22,16 @@ __global__ void __launch_bounds__(kThreads) ApplyInput(Input input, int rows, in
       const float4 four = LoadFour(x, col, cols);
       squares = Dot(four, four, squares);
     }
-    scale = InputFour::RmsScale(WarpSum(squares), cols, input.eps);
+    scale = RmsScale(WarpSum(squares), cols, input.eps);
   }
   out += row * cols;
   for (int first = 0; first < cols; first += 4 * kWarp) {
     const int col = first + 4 * LaneId();
-    InputFour four;
-    four.Load(input, x, input.gate + row * cols, col, cols);
-    const float4 value = four.Apply(input, col) * scale;
+    const float* factors = input.kind == Input::kRmsNorm ? input.weight : input.gate + row * cols;
+    const float4 factor = input.kind != Input::kPlain ? LoadFour(factors, col, cols) : float4{};
+    const float4 value =
+        ApplyInput(input.kind, input, LoadFour(x, col, cols), factor, HeadWeight(input.kind, input, col)) *
+        scale;
     if (cols % 4 == 0) {
       if (col < cols) *reinterpret_cast<float4*>(out + col) = value;
     } else {
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) Mix(ExpertsDownOp op, const float* r
 }  // namespace
 
 void LaunchInput(Queue& queue, const Input& input, int rows, int cols, float* out) {
-  Launch(queue, ApplyInput, {CeilDiv(rows, kWarps), kThreads}, input, rows, cols, out);
+  Launch(queue, PrepareInput, {CeilDiv(rows, kWarps), kThreads}, input, rows, cols, out);
 }
 
 void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool accumulate) {

@@ -8,12 +8,8 @@ class DeviceFootprint final : public Footprint {
   size_t MatrixBytes(const Matrix& matrix) const override { return ExpertBytes(matrix) * matrix.count; }
 
   const char* Lack(const Op& op) const override {
-    static_assert(kMaxMatVecCols == 8192 && kMaxDeltaHeadDim == 128, "the texts below name these");
-    if (const auto* project = std::get_if<ProjectOp>(&op)) {
-      const bool too_wide =
-          project->input.kind == Input::kRmsNorm && project->targets[0].matrix.cols > kMaxMatVecCols;
-      if (too_wide) return "an embedding length of at most 8192";
-    } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+    static_assert(kMaxDeltaHeadDim == 128, "the text below names it");
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
       if (attention->head_dim % 8 != 0) return "attention heads whose length is a multiple of 8";
     } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
       const int dim = delta->head_dim;

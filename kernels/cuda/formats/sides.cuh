@@ -16,6 +16,8 @@ struct Scales {
 
 template <DType kType>
 struct SideOf {
+  // Whether LoadUnit gives one row's outer scale as a half, which saves the matvec converting both.
+  static constexpr bool kLoadsOneUnit = false;
   static constexpr int kSubCols = LayoutOf(kType).group_cols;
   static constexpr bool kHasMin = LayoutOf(kType).has_min;
   static constexpr float kUnit = 1;  // A factor of every weight that Decode leaves out.
@@ -141,8 +143,13 @@ struct InnerAndTwoUnits {
 template <DType kType>
 struct Q3KSide : SideOf<kType> {
   static constexpr float kUnit = 0.25F;
+  static constexpr bool kLoadsOneUnit = true;
   SixBitPlanes inner;
   uint32_t units[kWarp / 4];
+
+  TANDEM_DEVICE uint32_t LoadUnit(int lane, int row) const {
+    return __ldcs(reinterpret_cast<const uint16_t*>(units) + (lane / 4 * 2 + row));
+  }
 
   TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
     uint32_t values[8];
