@@ -27,7 +27,7 @@ struct Mailbox {
   uint64_t* words[kMaxDies] = {};  // Each die's: [2][sender][width].
 
   uint32_t* fault = nullptr;  // In host memory. Once set, it ends every wait.
-  int64_t timeout_cycles = 0;
+  int64_t timeout_ns = 0;
 };
 
 // Several rows, a slot's worth at a time: each of `blocks` thread blocks writes its elements, fences, then

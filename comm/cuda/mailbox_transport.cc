@@ -112,7 +112,7 @@ class MailboxTransport final : public Transport {
  private:
   Mailbox MailboxFor(const Step& step) const {
     Mailbox mailbox = mailbox_;
-    mailbox.timeout_cycles *= TimeoutsFor(step.rows);
+    mailbox.timeout_ns *= TimeoutsFor(step.rows);
     return mailbox;
   }
 
@@ -183,9 +183,7 @@ absl::StatusOr<Transports> CreateMailboxTransports(const Links& links, bool thro
     mailbox.rank = shape.RankOf(index);
     if (mailbox.rank == 0) RETURN_IF_ERROR(AddGroup(links, index, through_host, *shared, mailbox, bulk));
     ASSIGN_OR_RETURN(mailbox.fault, shared->Take<uint32_t>(die, /*on_host=*/true, 1));
-    int kilohertz = 0;
-    RETURN_IF_CUDA_ERROR(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, die.device()));
-    mailbox.timeout_cycles = static_cast<int64_t>(absl::ToDoubleMilliseconds(links.timeout) * kilohertz);
+    mailbox.timeout_ns = absl::ToInt64Nanoseconds(links.timeout);
     Event event;
     if (through_host) {
       ASSIGN_OR_RETURN(event, Die::CreateEvent());

@@ -130,13 +130,14 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
   }
   std::vector<std::unique_ptr<Backend>> backends;
   for (const int device : options.devices) {
-    ASSIGN_OR_RETURN(const GpuInfo gpu, Describe(device));
+    ASSIGN_OR_RETURN(GpuInfo gpu, Describe(device));
     RETURN_IF_CUDA_ERROR(cudaSetDevice(device));
     if (!gpu.has_code) {
       return absl::UnavailableError(absl::StrCat("this build has no code for cuda:", device, ", a ", gpu.name,
                                                  " (sm_", gpu.capability,
                                                  "); run tools/start.sh to build for it"));
     }
+    if (options.kepler) gpu.capability = 37;
     std::vector<cuda::DieStream> streams;
     if (options.partition) {
       ASSIGN_OR_RETURN(streams, cuda::CreatePartitions(device, options.partition_sms));

@@ -47,8 +47,7 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   if (Knob("NOPDL", 0)) die->queue_.dependent_launch = false;
   const std::string& name = die->info_.name;
   die->tuner_.emplace(absl::StrCat(name.substr(0, name.rfind(" (")), ", ", die->queue_.sms, " SMs, sm_",
-                                   architecture, " code of CUDA ", CUDART_VERSION / 1000),
-                      die->queue_.dependent_launch);
+                                   architecture, " code of CUDA ", CUDART_VERSION / 1000), die->queue_.dependent_launch, options.launch_choice);
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));

@@ -1,7 +1,7 @@
 // The device's side of kernels/mailbox.h.
 #pragma once
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/stopwatch.cuh"
 
 namespace tandem::cuda {
 
@@ -10,12 +10,20 @@ namespace tandem::cuda {
 template <typename Arrived>
 TANDEM_DEVICE void SpinUntil(const Mailbox& mailbox, int barrier, Arrived arrived) {
   constexpr uint32_t kSpinsPerCheck = 1024;  // A check reads host memory, across the bus.
-  const int64_t start = clock64();
+  int64_t start_ns = 0;
+  int64_t start_cycles = 0;
   for (uint32_t spins = 1; !arrived(); ++spins) {
     if (spins % kSpinsPerCheck != 0) continue;
     volatile uint32_t* fault = mailbox.fault;
     if (*fault != Mailbox::kHealthy) return;
-    if (clock64() - start > mailbox.timeout_cycles) {
+    const auto ns = static_cast<int64_t>(Nanoseconds());
+    const int64_t cycles = clock64();
+    if (start_cycles == 0) {
+      start_ns = ns;
+      start_cycles = cycles;
+    }
+    // Only the count of cycles is sure to advance on every card, and none reaches 4 GHz.
+    if (ns - start_ns > mailbox.timeout_ns || (cycles - start_cycles) / 4 > mailbox.timeout_ns) {
       *fault = barrier + 1;
       return;
     }

@@ -67,10 +67,12 @@ absl::StatusOr<absl::Duration> TimeStep(Backend& die, absl::Span<const Op> ops, 
 int Tuner::Choices(const Op& op) const { return 1 + Shapes(op) * (dependent_launch_ ? 2 : 1); }
 
 Tuning Tuner::For(const Op& op, const Step& step) const {
-  if (chosen_.empty() || step.phase != Phase::kDecode || step.rows != 1) return {};
-  const auto found = chosen_.find(Describe(op));
-  if (found == chosen_.end() || found->second == 0) return {};
-  return {(found->second - 1) % Shapes(op) + 1, found->second > Shapes(op)};
+  int choice = forced_choice_ > 0 ? (forced_choice_ - 1) % (Choices(op) - 1) + 1 : 0;
+  if (!chosen_.empty() && step.phase == Phase::kDecode && step.rows == 1) {
+    const auto found = chosen_.find(Describe(op));
+    if (found != chosen_.end()) choice = found->second;
+  }
+  return choice > 0 ? Tuning{(choice - 1) % Shapes(op) + 1, choice > Shapes(op)} : Tuning{};
 }
 
 absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& step, LaunchShapes& known) {

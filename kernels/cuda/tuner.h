@@ -11,8 +11,7 @@ namespace tandem::cuda {
 class Tuner {
  public:
   // `card` tells this die's entries of a table from those of other dies.
-  Tuner(std::string card, bool dependent_launch)
-      : card_(std::move(card)), dependent_launch_(dependent_launch) {}
+  Tuner(std::string card, bool dependent_launch, int forced_choice) : card_(std::move(card)), dependent_launch_(dependent_launch), forced_choice_(forced_choice) {}
 
   // As Backend::Tune. `die` asks For each op that it runs.
   absl::Status Tune(Backend& die, absl::Span<const Op> ops, const Step& step, LaunchShapes& known);
@@ -24,6 +23,7 @@ class Tuner {
 
   std::string card_;
   bool dependent_launch_;
+  int forced_choice_;
   LaunchShapes chosen_;
 };
 

@@ -45,13 +45,19 @@ std::string WhyAbsent(const Device& device) {
 }
 
 absl::StatusOr<Backends> Create(const Device& device) {
+  Backends backends;
   if (device.cuda) {
     CudaOptions options;
     options.devices = {0};
     options.math = device.math;
-    return CreateCudaBackends(options);
+    options.kepler = KeplerKernelsWanted();
+    for (const int choice : {0, 1, 3, 4, 7, 10}) {
+      options.launch_choice = choice;
+      ASSIGN_OR_RETURN(Backends made, CreateCudaBackends(options));
+      backends.push_back(std::move(made[0]));
+    }
+    return backends;
   }
-  Backends backends;
   for (const int threads : {1, 3}) {
     ASSIGN_OR_RETURN(backends.emplace_back(),
                      CreateCpuBackend({0, 1, threads, device.math, device.instructions}));
@@ -121,6 +127,7 @@ void OpTest::SetUp() {
   ASSERT_EQ(entry->second.status(), absl::OkStatus());
   backend_ = entry->second->front().get();
   second_backend_ = entry->second->back().get();
+  others_ = absl::MakeSpan(*entry->second).subspan(1);
   ASSERT_EQ(backend_->Bind(), absl::OkStatus());
 }
 
@@ -209,7 +216,7 @@ void OpTest::Execute(const Op& op, const Batch& batch) {
   const std::vector<Bytes> after = Snapshot();
   for (size_t i = 0; i < before.size(); ++i)
     Copy(buffers_[i].memory.get(), before[i].data(), before[i].size());
-  RunOnce(*second_backend_, op, step);
+  RunOnce(*others_[turn_++ % others_.size()], op, step);
   if (Snapshot() != after) Fail(batch.Name() + ": a second run gave other bits");
 }
 

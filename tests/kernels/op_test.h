@@ -74,8 +74,7 @@ class OpTest : public testing::TestWithParam<Device> {
     return values;
   }
 
-  // Runs `op` twice from the same state, with poisoned scratch; on a CPU, with two thread counts. Both runs
-  // must give the same bits, and neither may write past a buffer's end.
+  // Runs `op` twice from the same state, with poisoned scratch; with two thread counts or launch shapes. Both runs must give the same bits, and neither may write past a buffer's end.
   void Execute(const Op& op, const Batch& batch);
 
   void Expect(const std::string& what, const naive::Floats& got, const naive::Expected& want);
@@ -104,6 +103,8 @@ class OpTest : public testing::TestWithParam<Device> {
 
   Backend* backend_ = nullptr;
   Backend* second_backend_ = nullptr;
+  absl::Span<const std::unique_ptr<Backend>> others_;  // These take turns with the second run.
+  size_t turn_ = 0;
   std::vector<Buffer> buffers_;
   naive::Random random_{1};
   std::string case_;

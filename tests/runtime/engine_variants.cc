@@ -87,6 +87,7 @@ absl::StatusOr<std::unique_ptr<Engine>> VariantTest::Create(const Checkpoint& ch
   config.chunk = test.chunk;
   config.sequences = test.sequences;
   config.timeout_s = 10;
+  if (KeplerKernelsWanted() && GetParam().gpus > 0) config.kernels = KernelSet::kKepler;
   for (const auto& [name, value] : flags) RETURN_IF_ERROR(SetOption(config, name, value));
   // Left to itself, a tiny model's matrices would all stay with their owner.
   if (config.scheme == Scheme::kStream && flags.count("stream-share") == 0) config.stream_share = 0.3;

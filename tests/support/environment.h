@@ -16,6 +16,7 @@ inline std::string Environment(const char* name) {
 }
 
 inline bool GpuRequired() { return Environment("TANDEM_REQUIRE_GPU") == "1"; }
+inline bool KeplerKernelsWanted() { return Environment("TANDEM_TEST_KERNELS") == "kepler"; }
 inline bool SlowTestsWanted() { return Environment("TANDEM_TEST_FULL") == "1"; }
 
 // Marks the test as skipped or failed, for the error that kept it from setting up `gpus` GPUs (two
