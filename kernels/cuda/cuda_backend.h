@@ -29,8 +29,8 @@ struct CudaOptions {
   bool partition = false;  // Make two dies of disjoint multiprocessors of the one device.
   int partition_sms = 0;   // Multiprocessors in each; 0 is half of them.
   Math math = Math::kFast;
-  bool kepler = false;   // Run only the code that a K80 would.
-  bool managed = false;  // Weights go in unified memory.
+  bool kepler = false;    // Run only the code that a K80 would.
+  bool managed = false;   // Weights go in unified memory.
   int launch_choice = 0;  // For tests: above 0, every op takes this one of its launch shapes, counted round.
 };
 

@@ -44,10 +44,10 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
   if (options.managed) die->managed_.emplace();
   die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000;
-  if (Knob("NOPDL", 0)) die->queue_.dependent_launch = false;
   const std::string& name = die->info_.name;
   die->tuner_.emplace(absl::StrCat(name.substr(0, name.rfind(" (")), ", ", die->queue_.sms, " SMs, sm_",
-                                   architecture, " code of CUDA ", CUDART_VERSION / 1000), die->queue_.dependent_launch, options.launch_choice);
+                                   architecture, " code of CUDA ", CUDART_VERSION / 1000),
+                      die->queue_.dependent_launch, options.launch_choice);
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
@@ -172,7 +172,7 @@ absl::Status Die::Enqueue(const CandidatesOp& op, const Step& step) {
 }
 
 absl::Status Die::Tune(absl::Span<const Op> ops, const Step& step, LaunchShapes& known) {
-  return Knob("NOTUNE", 0) ? absl::OkStatus() : tuner_->Tune(*this, ops, step, known);
+  return tuner_->Tune(*this, ops, step, known);
 }
 
 absl::Status Die::Stamp(uint64_t* time) {

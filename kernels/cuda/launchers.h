@@ -4,7 +4,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-#include <cstdlib>
 
 #include "kernels/cuda/scratch.h"
 #include "kernels/mailbox.h"
@@ -33,11 +32,6 @@ struct Queue {
   bool follows_kernel = false;
   cudaError_t error = cudaSuccess;  // The first failed launch.
 };
-
-inline int Knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}  // TEMPORARY
 
 // The virtual architecture (37, 90) of the code that the current device would run.
 cudaError_t CompiledArchitecture(int* architecture);

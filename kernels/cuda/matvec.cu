@@ -107,7 +107,7 @@ void LaunchJob(Queue& queue, Job job, int first, int slabs) {
   const int groups = CeilDiv(job.rows, inputs);
 
   // A short kernel leaves room for the next, which fetches its weights meanwhile.
-  const bool is_short = queue.dependent_launch && tiles * slabs * groups < queue.sms * matvec::kMaxSums;
+  const bool is_short = queue.dependent_launch && tiles * slabs * groups < queue.sms * 24;
   const BlockShape shape = kShapes[queue.tuning.shape > 0 ? queue.tuning.shape - 1 : (is_short ? 0 : 2)];
   job.early = queue.tuning.early;
   job.aligned = job.parts[0].cols % 4 == 0 && job.parts[1].cols % 4 == 0;
@@ -115,7 +115,7 @@ void LaunchJob(Queue& queue, Job job, int first, int slabs) {
   job.slabs = slabs;
   job.window_slabs = slabs > 0 ? CeilDiv(slabs, CeilDiv(slabs, matvec::kMaxStaged / inputs)) : 1;
   job.round_tiles = matvec::kMaxSums / inputs / job.window_slabs;
-  job.prefetched_items = queue.dependent_launch ? Knob("PF", 64) : 0;
+  job.prefetched_items = queue.dependent_launch ? matvec::kMaxSums / 2 : 0;
   const size_t shared_bytes = sizeof(float) * kSlabPitch * inputs * job.window_slabs;
 
   // All blocks are resident at once, so one that waits for another die holds up none of its own.

@@ -106,16 +106,13 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
   for (; done < open.size() && absl::Now() - start + 3 * best * open[done].choices < kBudget; ++done) {
     int& choice = chosen_[open[done].name];
     int winner = 0;
-    std::string log;
     for (choice = 0; choice < open[done].choices; ++choice) {
       ASSIGN_OR_RETURN(const absl::Duration time, TimeStep(die, ops, step));
-      absl::StrAppend(&log, " ", absl::ToInt64Microseconds(time));
       if (choice > 0 && time > best * (1 - kLeastGain)) continue;
       best = time;
       winner = choice;
     }
     known[key(open[done].name)] = choice = winner;
-    if (Knob("TUNE_LOG", 0)) spdlog::info("{} -> {}:{}", open[done].name, winner, log);
   }
   spdlog::info(
       "{}: timed the launch shapes of {} of {} kinds of op in {:.1f} s; a step by itself went from {:.2f} to "

@@ -11,7 +11,8 @@ namespace tandem::cuda {
 class Tuner {
  public:
   // `card` tells this die's entries of a table from those of other dies.
-  Tuner(std::string card, bool dependent_launch, int forced_choice) : card_(std::move(card)), dependent_launch_(dependent_launch), forced_choice_(forced_choice) {}
+  Tuner(std::string card, bool dependent_launch, int forced_choice)
+      : card_(std::move(card)), dependent_launch_(dependent_launch), forced_choice_(forced_choice) {}
 
   // As Backend::Tune. `die` asks For each op that it runs.
   absl::Status Tune(Backend& die, absl::Span<const Op> ops, const Step& step, LaunchShapes& known);

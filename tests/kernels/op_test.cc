@@ -183,6 +183,7 @@ Matrix OpTest::Load(const naive::Weights& weights) {
   Check(second_backend_->LoadMatrix(matrix, [&](int64_t first, int64_t count, uint8_t* out) {
     std::memcpy(out, &weights.file_bytes[first * row_bytes], count * row_bytes);
   }));
+  Check(Finish(*second_backend_));
   return matrix;
 }
 

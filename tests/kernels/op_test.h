@@ -74,7 +74,8 @@ class OpTest : public testing::TestWithParam<Device> {
     return values;
   }
 
-  // Runs `op` twice from the same state, with poisoned scratch; with two thread counts or launch shapes. Both runs must give the same bits, and neither may write past a buffer's end.
+  // Runs `op` twice from the same state, with poisoned scratch; with two thread counts or launch shapes. Both
+  // runs must give the same bits, and neither may write past a buffer's end.
   void Execute(const Op& op, const Batch& batch);
 
   void Expect(const std::string& what, const naive::Floats& got, const naive::Expected& want);

@@ -130,7 +130,8 @@ class RowRangeTest : public OpTest {
   // Each row of a decode step must have the bits that it has alone.
   void CheckRowsAlone(DType type, int rows, int cols, Input::Kind kind, int sequences) {
     const Batch batch = Batch::Decode(std::vector<int>(sequences));
-    BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %s", std::string(InfoOf(type).name), rows, cols, kind, batch.Name()));
+    BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %s", std::string(InfoOf(type).name), rows, cols, kind,
+                              batch.Name()));
     ProjectOp op;
     op.input = RandomInput(kind, batch, cols);
     op.accumulate = true;
@@ -230,7 +231,6 @@ TEST_P(RowRangeTest, LargeMatrices) {
 }
 
 TEST_P(RowRangeTest, ARowHasTheSameBitsInAnyBatch) {
-  
   int turn = 0;
   for (const DTypeInfo& info : kDTypes) {
     CheckRowsAlone(info.type, 37, 768, static_cast<Input::Kind>(turn % 4), 2 + turn % 5);
