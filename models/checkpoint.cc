@@ -12,6 +12,7 @@
 #include "models/formats/hf_tensors.h"
 #include "models/formats/hf_tokenizer.h"
 #include "models/formats/hub/hub.h"
+#include "models/quoted.h"
 
 namespace tandem {
 namespace {
@@ -75,10 +76,19 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progre
   }
   std::error_code ignored;
   if (!fs::exists(path, ignored) && !ignored) {
+    if (const fs::path target = fs::read_symlink(path, ignored); !ignored) {
+      return absl::NotFoundError(absl::StrCat(path, " is a link to ", Quoted(target.string()),
+                                              ", which is missing; restore that, or copy with 'cp -L'"));
+    }
     return absl::NotFoundError(absl::StrCat("there is no file or folder '", path,
                                             "'; check the path, or write hf:OWNER/NAME to download a model"));
   }
-  return fs::is_directory(path, ignored) ? ReadHfFolder(path) : ReadGguf(path);
+  absl::StatusOr<Checkpoint> checkpoint =
+      fs::is_directory(path, ignored) ? ReadHfFolder(path) : ReadGguf(path);
+  if (path == model || !absl::IsDataLoss(checkpoint.status())) return checkpoint;
+  // The hub is not asked about a cached model, so running the command again would change nothing.
+  return absl::DataLossError(absl::StrCat(checkpoint.status().message(), ", after deleting ",
+                                          path.substr(0, path.rfind("/snapshots/"))));
 }
 
 }  // namespace tandem

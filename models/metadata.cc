@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "models/quoted.h"
 
 namespace tandem {
 namespace {
@@ -14,8 +15,8 @@ absl::StatusOr<const T*> Find(const Metadata::Entries& entries, std::string_view
   const T* value = entry == entries.end() ? nullptr : std::get_if<T>(&entry->second);
   if (value != nullptr) return value;
   const std::string fault = entry == entries.end() ? "is missing" : absl::StrCat("is not ", kind);
-  return absl::DataLossError(absl::StrCat("the model's setting '", std::string(key), "' ", fault,
-                                          "; download or convert the model again"));
+  return absl::DataLossError(
+      absl::StrCat("the model's setting ", Quoted(key), " ", fault, "; download or convert the model again"));
 }
 
 template <typename T>

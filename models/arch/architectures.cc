@@ -1,8 +1,8 @@
 // The table of architectures.
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/arch/blocks.h"
+#include "models/quoted.h"
 #include "models/spec.h"
 
 namespace tandem {
@@ -39,8 +39,8 @@ absl::StatusOr<ModelSpec> DescribeModel(const Checkpoint& checkpoint) {
     }
     absl::StrAppend(&known, known.empty() ? "" : ", ", architecture.name);
   }
-  return absl::FailedPreconditionError(absl::StrCat("the model's architecture is '", absl::CHexEscape(name),
-                                                    "'; use a model of one of these: ", known));
+  return absl::FailedPreconditionError(
+      absl::StrCat("the model's architecture is ", Quoted(name), "; use a model of one of these: ", known));
 }
 
 }  // namespace tandem

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/quant/quant.h"
+#include "models/quoted.h"
 
 namespace tandem {
 namespace {
@@ -26,6 +29,15 @@ int HeadDim(SpecBuilder& builder) {
 
 // Slows the low frequencies by `factor`, keeps the high ones, and blends between. Returns the scale.
 float ApplyYarn(SpecBuilder& builder, double base, double factor, std::vector<double>& frequencies) {
+  constexpr std::pair<const char*, double> kUsual[] = {{"yarn_beta_fast", 32},
+                                                       {"yarn_beta_slow", 1},
+                                                       {"yarn_ext_factor", 1},
+                                                       {"yarn_attn_factor", 1},
+                                                       {"yarn_log_multiplier", 0}};
+  for (const auto& [key, usual] : kUsual) {
+    builder.Require(builder.Real(absl::StrCat("rope.scaling.", key), usual) == usual,
+                    absl::StrCat("its YaRN scaling has its own ", key));
+  }
   const int most = 1 << 30;
   const int trained =
       builder.Count("rope.scaling.original_context_length", most, builder.Count("context_length", most));
@@ -74,16 +86,26 @@ Rope ReadRope(SpecBuilder& builder, const AttentionStyle& style) {
   Rope rope;
   rope.adjacent = style.adjacent_rope;
   const std::string scaling = builder.Text("rope.scaling.type", "linear");
-  if (scaling != "none" && builder.HasSetting("rope.scaling.factor")) {
-    const double factor = builder.Positive("rope.scaling.factor");
+  // Files from before YaRN have the older key. In either, 0 means no scaling.
+  const char* factor_key =
+      builder.HasSetting("rope.scaling.factor") ? "rope.scaling.factor" : "rope.scale_linear";
+  if (scaling != "none" && builder.Real(factor_key, 0) != 0) {
+    const double factor = builder.Positive(factor_key);
     if (scaling == "yarn") {
       rope.scale = ApplyYarn(builder, base, factor, frequencies);
     } else {
-      builder.Require(scaling == "linear",
-                      absl::StrCat("its RoPE scaling is '", scaling, "', and linear and yarn are supported"));
+      builder.Require(scaling == "linear", absl::StrCat("its RoPE scaling is ", Quoted(scaling),
+                                                        ", and linear and yarn are supported"));
       for (double& frequency : frequencies) frequency /= factor;
     }
   }
+  rope.scale *= static_cast<float>(builder.Positive("rope.scaling.attn_factor", 1));
+  const auto usable = [](double frequency) {
+    return frequency >= 0 && frequency <= std::numeric_limits<float>::max();
+  };
+  builder.Require(
+      std::all_of(frequencies.begin(), frequencies.end(), usable),
+      "its RoPE settings or 'rope_freqs.weight' give frequencies that are negative or not finite");
   rope.frequencies = builder.Constants("rope_frequencies", {frequencies.begin(), frequencies.end()});
   return rope;
 }
@@ -110,7 +132,6 @@ Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const
   if (builder.HasTensor("attn_q.bias")) attention.q_bias = builder.Vector("attn_q.bias", q);
   if (builder.HasTensor("attn_k.bias")) attention.k_bias = builder.Vector("attn_k.bias", kv);
   if (builder.HasTensor("attn_v.bias")) attention.v_bias = builder.Vector("attn_v.bias", kv);
-  builder.Require(!builder.HasTensor("attn_output.bias"), "its attention output has a bias");
   if (style.qk_norm) {
     attention.q_norm = builder.Norm("attn_q_norm", dim);
     attention.k_norm = builder.Norm("attn_k_norm", dim);
@@ -121,7 +142,6 @@ Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const
 Mlp ReadMlp(SpecBuilder& builder) {
   builder.Require(builder.CountOrZero("expert_count", kMaxExperts) == 0,
                   "it has experts, which only qwen3moe and qwen35moe models may have");
-  builder.Require(!builder.HasTensor("ffn_down.bias"), "its feed-forward has a bias");
   return ReadFeedForward(builder, "feed_forward_length", "", 1);
 }
 

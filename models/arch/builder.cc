@@ -1,11 +1,13 @@
 #include "models/arch/builder.h"
 
-#include <cmath>
+#include <limits>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
+#include "models/quoted.h"
 
 namespace tandem {
 namespace {
@@ -55,9 +57,13 @@ int SpecBuilder::CountOrZero(const std::string& key, int most) {
 
 double SpecBuilder::Positive(const std::string& key, std::optional<double> fallback) {
   const double value = ValueOr(checkpoint_.metadata.Float(spec_.architecture + "." + key, fallback), 1.0);
-  const bool allowed = value > 0 && std::isfinite(value);
-  Require(allowed, absl::StrFormat("its setting '%s' is %g, and must be above 0", key, value));
+  const bool allowed = value > 0 && value <= std::numeric_limits<float>::max();
+  Require(allowed, absl::StrFormat("its setting '%s' is %g, and must be a float above 0", key, value));
   return allowed ? value : 1;
+}
+
+double SpecBuilder::Real(const std::string& key, double fallback) {
+  return ValueOr(checkpoint_.metadata.Float(spec_.architecture + "." + key, fallback), fallback);
 }
 
 std::string SpecBuilder::Text(const std::string& key, const std::string& fallback) {
@@ -96,6 +102,7 @@ const Tensor* SpecBuilder::Find(const std::string& name, int64_t count, int64_t 
     Require(false, absl::StrCat("its tensor '", prefix_, name, "' is missing"));
     return nullptr;
   }
+  used_.insert(tensor);
   if (tensor->count == count && tensor->rows == rows && tensor->cols == cols) return tensor;
   Require(false, absl::StrCat("its tensor '", tensor->name, "' has the shape ",
                               ShapeText(tensor->count, tensor->rows, tensor->cols),
@@ -134,6 +141,19 @@ WeightId SpecBuilder::Constants(const std::string& name, std::vector<float> valu
   return static_cast<WeightId>(spec_.weights.size()) - 1;
 }
 
+void SpecBuilder::RequireAllUsed() {
+  const int blocks = Count("block_count", kMaxLayers);
+  for (const Tensor& tensor : checkpoint_.tensors) {
+    bool known = used_.count(&tensor) != 0;
+    for (int draft = layers_; draft < blocks && !known; ++draft)
+      known = absl::StartsWith(tensor.name, absl::StrCat("blk.", draft, "."));
+    if (!known) {
+      return Require(false, absl::StrCat("its tensor ", Quoted(tensor.name), " is no part of a ", layers_,
+                                         "-layer model as tandem knows it"));
+    }
+  }
+}
+
 absl::StatusOr<ModelSpec> SpecBuilder::Finish() {
   EnterLayer(kAbsent);
   const Tensor* table = checkpoint_.Find("token_embd.weight");
@@ -141,6 +161,11 @@ absl::StatusOr<ModelSpec> SpecBuilder::Finish() {
   Require(vocabulary <= kMaxVocabulary,
           absl::StrFormat("it has %d tokens, and up to %d are supported", vocabulary, kMaxVocabulary));
   table = Find("token_embd.weight", 1, vocabulary, spec_.width);
+  if (const auto tokens = checkpoint_.metadata.Strings("tokenizer.ggml.tokens"); tokens.ok()) {
+    Require(static_cast<int64_t>((*tokens)->size()) <= vocabulary,
+            absl::StrFormat("its tensor 'token_embd.weight' has %d rows for %d tokens", vocabulary,
+                            (*tokens)->size()));
+  }
   RETURN_IF_ERROR(status_);
 
   spec_.embedding = *table;
@@ -148,6 +173,7 @@ absl::StatusOr<ModelSpec> SpecBuilder::Finish() {
   spec_.head_norm = Norm("output_norm", spec_.width);
   const AxisId tokens = AddAxis("vocabulary", spec_.vocabulary, /*preferred_step=*/16);
   spec_.head = Matrix(HasTensor("output.weight") ? "output" : "token_embd", {tokens, 1}, Residual());
+  RequireAllUsed();
   RETURN_IF_ERROR(status_);
   return std::move(spec_);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -20,6 +21,7 @@ class SpecBuilder {
   int Count(const std::string& key, int most, std::optional<int> fallback = {});
   int CountOrZero(const std::string& key, int most);
   double Positive(const std::string& key, std::optional<double> fallback = {});
+  double Real(const std::string& key, double fallback);
   std::string Text(const std::string& key, const std::string& fallback);
   void Require(bool holds, const std::string& fault);
 
@@ -40,7 +42,8 @@ class SpecBuilder {
   bool ok() const { return status_.ok(); }
   void AddLayer(const Layer& layer) { spec_.layers.push_back(layer); }
 
-  // Adds the embedding and the head.
+  // Adds the embedding and the head. A tensor that nothing asked for is a fault, as it might change the
+  // output.
   absl::StatusOr<ModelSpec> Finish();
 
  private:
@@ -48,8 +51,10 @@ class SpecBuilder {
   T ValueOr(absl::StatusOr<T> value, T harmless);
   int64_t SizeOf(Extent extent) const;
   WeightId Add(const std::string& name, Extent rows, Extent cols, int count, bool is_matrix);
+  void RequireAllUsed();
 
   const Checkpoint& checkpoint_;
+  std::set<const Tensor*> used_;
   ModelSpec spec_;
   int layer_ = kAbsent;
   std::string prefix_;

@@ -130,11 +130,7 @@ class HeaderParser {
     if (magic == "lmgg" || magic == "fmgg" || magic == "tjgg") {
       return absl::FailedPreconditionError(path + " is in the old GGML format; get the model as GGUF");
     }
-    if (!absl::StartsWith("GGUF", magic)) {
-      return absl::FailedPreconditionError(
-          path +
-          " is not a GGUF file; give a GGUF file, a Hugging Face model's whole folder, or hf:OWNER/NAME");
-    }
+    if (!absl::StartsWith("GGUF", magic)) return ExplainNotGguf(file_);
     if (status_.ok() && version != 2 && version != 3) {
       return absl::FailedPreconditionError(
           absl::StrCat(path, " has GGUF version ", version,

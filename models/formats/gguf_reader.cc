@@ -11,11 +11,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "models/formats/gguf_dialects.h"
 #include "models/formats/gguf_header.h"
 #include "models/formats/messages.h"
-#include "models/formats/near_miss.h"
 #include "models/formats/shard_name.h"
 #include "models/formats/tensor_views.h"
+#include "models/formats/zero_fill.h"
 
 namespace tandem {
 namespace {
@@ -124,10 +125,10 @@ int64_t LayerOf(const std::string& name) {
 
 absl::Status UnsupportedType(const std::string& path, const GgufHeader::Record& record) {
   constexpr std::pair<uint32_t, const char*> kNames[] = {
-      {3, "Q4_1"},     {6, "Q5_0"},    {7, "Q5_1"},     {9, "Q8_1"},   {10, "Q2_K"},   {15, "Q8_K"},
-      {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {19, "IQ1_S"}, {20, "IQ4_NL"}, {21, "IQ3_S"},
-      {22, "IQ2_S"},   {23, "IQ4_XS"}, {24, "I8"},      {25, "I16"},   {26, "I32"},    {27, "I64"},
-      {28, "F64"},     {29, "IQ1_M"},  {34, "TQ1_0"},   {35, "TQ2_0"}, {39, "MXFP4"}};
+      {9, "Q8_1"},   {15, "Q8_K"},  {16, "IQ2_XXS"},  {17, "IQ2_XS"},   {19, "IQ1_S"},
+      {22, "IQ2_S"}, {24, "I8"},    {25, "I16"},      {26, "I32"},      {27, "I64"},
+      {28, "F64"},   {29, "IQ1_M"}, {31, "Q4_0_4_4"}, {32, "Q4_0_4_8"}, {33, "Q4_0_8_8"},
+      {34, "TQ1_0"}, {35, "TQ2_0"}, {40, "NVFP4"},    {41, "Q1_0"}};
   std::string type = absl::StrCat("number ", record.type_id);
   for (const auto& [id, name] : kNames) {
     if (id == record.type_id) type = name;
@@ -137,7 +138,7 @@ absl::Status UnsupportedType(const std::string& path, const GgufHeader::Record& 
     absl::StrAppend(&supported, supported.empty() ? "" : ", ", std::string(info.name));
   return absl::UnimplementedError(absl::StrCat(
       path, ": tensor ", Quoted(record.name), " has type ", type, ", and tandem reads only ", supported,
-      "; use this model's Q8_0 file, or make a smaller one from that with 'tandem convert'"));
+      "; use this model's Q4_K_M or Q8_0 file, or make a smaller one from that with 'tandem convert'"));
 }
 
 absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::vector<Tensor>& tensors) {
@@ -145,14 +146,15 @@ absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::
   const uint64_t file_bytes = shard.file->bytes().size();
   std::vector<TensorPlace> places;
   for (const GgufHeader::Record& record : shard.header.records) {
-    if (layers && LayerOf(record.name) >= *layers) continue;
+    const std::string name = UsualTensorName(record.name);
+    if (name.empty() || (layers && LayerOf(name) >= *layers)) continue;
     const std::optional<DType> type = DTypeFromId(record.type_id);
     if (!type) return UnsupportedType(path, record);
     if (record.cols % InfoOf(*type).block_weights != 0) {
       return Damaged(path, absl::StrCat("is damaged: the rows of tensor ", Quoted(record.name),
                                         " are not whole ", std::string(InfoOf(*type).name), " blocks"));
     }
-    Tensor tensor = {record.name, *type, record.count, record.rows, record.cols, {}};
+    Tensor tensor = {name, *type, record.count, record.rows, record.cols, {}};
     // The offset is bounded first, so that the sum cannot wrap.
     const uint64_t offset = shard.header.data_offset + std::min(record.offset, file_bytes);
     if (offset + tensor.bytes() > file_bytes) {
@@ -189,6 +191,7 @@ absl::StatusOr<Checkpoint> ReadGguf(const std::string& path) {
   }
   RETURN_IF_ERROR(CheckIsLanguageModel(path, checkpoint.metadata));
   ASSIGN_OR_RETURN(const std::optional<int64_t> layers, DropDraftLayers(path, checkpoint.metadata));
+  RETURN_IF_ERROR(AdoptUsualSettings(path, checkpoint.metadata));
   for (const Shard& shard : shards) RETURN_IF_ERROR(AddTensors(shard, layers, checkpoint.tensors));
 
   std::set<std::string_view> names;

@@ -10,6 +10,12 @@
 
 namespace tandem {
 
+// All that is read of a folder besides its weights and their index.
+inline constexpr const char* kHfSettingsFiles[] = {
+    "config.json",           "generation_config.json",  "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+    "chat_template.json"};
+
 // A config.json as GGUF settings, and the facts that renaming its tensors needs.
 struct HfConfig {
   Metadata metadata;

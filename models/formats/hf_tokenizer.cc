@@ -188,12 +188,13 @@ class TokenizerTranslator {
     return {};
   }
 
-  // The distinct ids that `sources` give, in order. Each is a token's text or record, an id, or a list of
+  // The first `most` distinct ids that `sources` give. Each is a token's text or record, an id, or a list of
   // ids.
-  std::vector<int64_t> IdsOf(const std::vector<JsonView>& sources) const {
+  std::vector<int64_t> IdsOf(size_t most, const std::vector<JsonView>& sources) const {
     std::vector<int64_t> found;
     const auto add = [&](int64_t id) {
-      if (IsId(id) && std::find(found.begin(), found.end(), id) == found.end()) found.push_back(id);
+      if (found.size() < most && IsId(id) && std::find(found.begin(), found.end(), id) == found.end())
+        found.push_back(id);
     };
     for (const JsonView& source : sources) {
       if (const auto named = ids_.find(source["content"].Or(source).Text().value_or(""));
@@ -214,9 +215,10 @@ class TokenizerTranslator {
     ASSIGN_OR_RETURN(const JsonView config, JsonView::Read(folder_ + "config.json"));
     const auto set_ids = [&](const JsonView& first, const std::string& role,
                              const std::vector<std::string>& keys) {
-      const std::vector<int64_t> ids = IdsOf({first, settings_[role].Or(map[role]), generation[role + "_id"],
-                                              config[role + "_id"], config["text_config"][role + "_id"]});
-      for (size_t i = 0; i < std::min(ids.size(), keys.size()); ++i) Set(keys[i], ids[i]);
+      const std::vector<int64_t> ids =
+          IdsOf(keys.size(), {first, settings_[role].Or(map[role]), generation[role + "_id"],
+                              config[role + "_id"], config["text_config"][role + "_id"]});
+      for (size_t i = 0; i < ids.size(); ++i) Set(keys[i], ids[i]);
       return !ids.empty();
     };
     const bool has_bos = set_ids(OpeningToken(), "bos_token", {"bos_token_id"});

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -10,9 +11,23 @@
 #include "models/formats/mapped_file.h"
 #include "models/formats/messages.h"
 #include "models/formats/near_miss.h"
+#include "models/text/reply_tools.h"
+#include "models/text/request_json.h"
 #include "models/text/text_file.h"
 
 namespace tandem {
+namespace {
+
+// Each level takes far more memory than its bracket.
+bool NestsTooDeep(std::string_view text) {
+  JsonScanner scanner;
+  return std::any_of(text.begin(), text.end(), [&](char byte) {
+    scanner.Push(byte);
+    return scanner.depth() > kMaxJsonDepth;
+  });
+}
+
+}  // namespace
 
 absl::StatusOr<JsonView> JsonView::Parse(std::string_view text, const std::string& source) {
   if (text.size() > kMaxTextFileBytes) {
@@ -23,6 +38,8 @@ absl::StatusOr<JsonView> JsonView::Parse(std::string_view text, const std::strin
 }
 
 absl::StatusOr<JsonView> JsonView::ParseAnySize(std::string_view text) {
+  if (NestsTooDeep(text))
+    return absl::InvalidArgumentError(absl::StrCat("is nested more than ", kMaxJsonDepth, " deep"));
   try {
     return JsonView(std::make_shared<const nlohmann::json>(nlohmann::json::parse(text)));
   } catch (const nlohmann::json::parse_error& error) {

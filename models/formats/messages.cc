@@ -3,17 +3,10 @@
 #include <cerrno>
 #include <system_error>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
 namespace tandem {
-
-std::string Quoted(std::string_view text) {
-  constexpr size_t kLongest = 200;
-  return absl::StrCat("'", absl::Utf8SafeCHexEscape(std::string(text.substr(0, kLongest))),
-                      text.size() > kLongest ? "...'" : "'");
-}
 
 std::string HumanBytes(uint64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " bytes");
@@ -39,6 +32,7 @@ absl::Status FileError(int error, const std::string& action, const std::string& 
   if (error == EACCES || error == EPERM || error == EROFS) {
     return absl::PermissionDeniedError(message + "; check the permissions");
   }
+  if (error == EISDIR) return absl::FailedPreconditionError(message + "; give the name of a file");
   return absl::UnavailableError(message);
 }
 

@@ -6,11 +6,9 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "models/quoted.h"
 
 namespace tandem {
-
-// Text from a file or a server, in quotes, shortened and with control characters escaped.
-std::string Quoted(std::string_view text);
 
 // As in "14.0 GiB".
 std::string HumanBytes(uint64_t bytes);

@@ -1,46 +1,20 @@
 #include "models/formats/near_miss.h"
 
-#include <algorithm>
 #include <string_view>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "models/formats/messages.h"
+#include "models/text/text_file.h"
 
 namespace tandem {
-namespace {
-
-constexpr size_t kMargin = 64;
-
-bool AllZero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
-
-// A norm of zeros alone could be deliberate; a hole does not stop at the tensor's edges.
-bool LiesInAHole(std::string_view file, const TensorPlace& norm) {
-  if (norm.offset < kMargin) return false;
-  return AllZero(file.substr(norm.offset - kMargin, norm.bytes + 2 * kMargin));
-}
-
-bool BreaksOffAt(std::string_view file, const TensorPlace& tensor, uint64_t end) {
-  if (end <= tensor.offset || end >= tensor.offset + tensor.bytes) return false;
-  const uint64_t column = (end - tensor.offset) % tensor.row_bytes;
-  if (column < kMargin || column + kMargin > tensor.row_bytes) return false;
-  const std::string_view before = file.substr(end - kMargin, kMargin);
-  return static_cast<size_t>(std::count(before.begin(), before.end(), '\0')) <= kMargin * 5 / 8;
-}
-
-absl::Status Unfinished(const MappedFile& file, const TensorPlace& tensor) {
-  return Damaged(file.path(), absl::StrCat("has zeros in place of tensor ", Quoted(tensor.name),
-                                           ": its download was preallocated and did not finish"));
-}
-
-}  // namespace
 
 absl::Status CheckNotAStandIn(const MappedFile& file) {
   const std::string& path = file.path();
   if (file.bytes().empty()) return Damaged(path, "is empty");
   std::string start(file.bytes().substr(0, 256));
-  if (start.size() >= 8 && AllZero(start)) {
+  if (start.size() >= 8 && start.find_first_not_of('\0') == std::string::npos) {
     return Damaged(path, "starts with zeros: its download was preallocated and did not finish");
   }
   if (absl::StartsWith(start, "PK\3\4") || absl::StartsWith(start, "\x1f\x8b\x08")) {
@@ -63,19 +37,22 @@ absl::Status CheckNotAStandIn(const MappedFile& file) {
   return absl::OkStatus();
 }
 
-absl::Status CheckNotZeroFilled(const MappedFile& file, const std::vector<TensorPlace>& tensors) {
+absl::Status ExplainNotGguf(const MappedFile& file) {
+  constexpr size_t kLongestRefusal = 1024;
+  constexpr size_t kBrace = 8;  // A safetensors header follows its length.
   const std::string_view bytes = file.bytes();
-  for (const TensorPlace& tensor : tensors) {
-    if (absl::EndsWith(tensor.name, "norm.weight") && LiesInAHole(bytes, tensor))
-      return Unfinished(file, tensor);
+  const auto is = [&](const std::string& what) {
+    return absl::FailedPreconditionError(absl::StrCat(file.path(), " is ", what));
+  };
+  const std::string remedy = "; give a GGUF file, a Hugging Face model's whole folder, or hf:OWNER/NAME";
+  const absl::StatusOr<std::string> text = NormalizeText(bytes.substr(0, kLongestRefusal));
+  if (bytes.size() > kBrace && bytes[kBrace - 1] == '\0' && bytes[kBrace] == '{')
+    return is("a safetensors file, which holds weights alone; give the folder that also has config.json");
+  if (!text.ok()) return is("not a GGUF file" + remedy);
+  if (absl::StrContains(*text, "\"schemaVersion\"")) {
+    return is("an Ollama manifest; give the largest blob that it lists, as blobs/sha256-DIGEST");
   }
-  constexpr uint64_t kShortestHole = 4096;
-  const uint64_t end = bytes.find_last_not_of('\0') + 1;
-  if (bytes.size() - end < kShortestHole) return absl::OkStatus();
-  for (const TensorPlace& tensor : tensors) {
-    if (BreaksOffAt(bytes, tensor, end)) return Unfinished(file, tensor);
-  }
-  return absl::OkStatus();
+  return is(absl::StrCat("not a GGUF file but text, ", Quoted(*text), remedy));
 }
 
 }  // namespace tandem

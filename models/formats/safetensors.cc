@@ -2,15 +2,18 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/formats/json.h"
 #include "models/formats/mapped_file.h"
 #include "models/formats/messages.h"
 #include "models/formats/near_miss.h"
+#include "models/formats/zero_fill.h"
 
 namespace tandem {
 namespace {
@@ -84,7 +87,8 @@ absl::StatusOr<std::set<std::string>> ListSafetensorsShards(const std::string& f
   std::set<std::string> shards;
   for (const auto& [name, shard] : index["weight_map"].Members()) {
     const std::string file = shard.Text().value_or("");
-    if (file.empty() || file.find('/') != std::string::npos) {
+    if (file.empty() || file.find('/') != std::string::npos ||
+        std::any_of(file.begin(), file.end(), absl::ascii_iscntrl)) {
       return Damaged(path, absl::StrCat("puts tensor ", Quoted(name), " in no file of its folder"));
     }
     shards.insert(file);

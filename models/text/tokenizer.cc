@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "models/quoted.h"
 #include "models/text/byte_bpe.h"
 #include "models/text/sentence_piece.h"
 #include "models/text/special_tokens.h"
@@ -69,7 +70,7 @@ absl::StatusOr<std::unique_ptr<FragmentEncoder>> CreateEncoder(const Metadata& m
   if (kind == "gpt2") return CreateByteBpe(metadata, vocabulary);
   if (kind == "llama") return CreateSentencePiece(metadata, vocabulary);
   return absl::UnimplementedError(absl::StrCat(
-      "the model's tokenizer (tokenizer.ggml.model) is '", kind, "', which tandem does not know; ",
+      "the model's tokenizer (tokenizer.ggml.model) is ", Quoted(kind), ", which tandem does not know; ",
       "use a model with byte-level BPE (gpt2) or SentencePiece (llama)"));
 }
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "kernels/base/status.h"
+#include "models/quoted.h"
 #include "models/text/utf8.h"
 
 namespace tandem {
@@ -106,9 +107,9 @@ absl::StatusOr<WordSplitter> WordSplitter::Create(std::string_view name) {
     }
     return splitter;
   }
-  return absl::UnimplementedError(
-      absl::StrCat("the model's pre-tokenizer (tokenizer.ggml.pre) is '", std::string(name),
-                   "', which tandem does not know; use a model ", "with one of: ", known));
+  return absl::UnimplementedError(absl::StrCat("the model's pre-tokenizer (tokenizer.ggml.pre) is ",
+                                               Quoted(name), ", which tandem does not know; use a model ",
+                                               "with one of: ", known));
 }
 
 absl::StatusOr<std::vector<std::string_view>> WordSplitter::Split(std::string_view text) const {

@@ -93,7 +93,7 @@ def test_other_failures_name_their_cause(tandem, model, tmp_path):
         (["score", model, "--ids", "1,512", "--logits", empty], "512"),
         (["score", model, "--ids", "1", "--against", empty], "0 bytes"),
         (["bench", model, "--json", tmp_path / "absent" / "b.json"], "b.json"),
-        (["tokenize", model, "--chat", empty], "not valid JSON"),
+        (["tokenize", model, "--chat", empty], "must be valid JSON"),
     ]:
         result = tandem(*arguments, status=1)
         assert message in result.stderr
@@ -214,7 +214,7 @@ def test_tokenize_takes_bytes_as_they_are(tandem, model):
     assert len(set(ids(b"1\r\n\0\xff"))) == 5
     assert json.loads(tandem("tokenize", model, "-p", TEXT).stdout) == ids(TEXT)
     assert (
-        "nested" in tandem("tokenize", model, "--chat", "-", input="[" * 10**5 + "]" * 10**5, status=1).stderr
+        "levels" in tandem("tokenize", model, "--chat", "-", input="[" * 10**5 + "]" * 10**5, status=1).stderr
     )
 
 

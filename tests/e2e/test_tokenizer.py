@@ -4,7 +4,9 @@ import json
 import random
 
 import gguf
+import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>"]
@@ -26,8 +28,8 @@ def seeded_text(seed, pieces=20_000):
     return "".join(random.Random(seed).choices(PIECES, k=pieces))
 
 
-def long_runs():
-    return "!".join(character * 5_000 for character in "a\n\u0301 7中")
+def long_runs(length=5_000):
+    return "!".join(character * length for character in "a\n\u0301 7中")
 
 
 def train(pre_tokenizer, alphabet):
@@ -76,8 +78,28 @@ def test_matches_llama_cpp(tandem, llama_cpp, tiny_model, kind):
 
 def test_smollm2_matches_hugging_face(tandem, smollm2):
     reference = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
-    for text in ["", seeded_text(3), long_runs()]:
+    for text in ["", seeded_text(3), long_runs(50_000)]:
         assert tandem.tokenize(smollm2, text) == reference.encode(text).ids
+
+
+def test_a_folders_sentencepiece_matches_hugging_face(tandem, tmp_path):
+    words, merges = train(tokenizers.pre_tokenizers.Metaspace(split=False), [])
+    tokens = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    ids = {token: number for number, token in enumerate(tokens)}
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    reference = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, unk_token="<unk>", byte_fallback=True))
+    steps = tokenizers.normalizers
+    reference.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "max_position_embeddings"], 2)
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = {"model.embed_tokens.weight": (len(tokens), 2), "model.layers.0.input_layernorm.weight": 2}
+    safetensors.numpy.save_file(
+        {k: np.ones(s, "f4") for k, s in shapes.items()}, tmp_path / "model.safetensors"
+    )
+    for text in [seeded_text(4) + "Ж", long_runs(50_000)]:
+        assert tandem.tokenize(tmp_path, text) == reference.encode(text).ids
 
 
 def test_bytes_that_the_vocabulary_lacks_are_reported(tandem, smollm2):

@@ -9,10 +9,19 @@ from harness.logits import assert_exact, random_ids
 from harness.tiny_gguf import ARCHITECTURES
 
 QUESTION = "What is the capital of France?"
+TRAINED_LENGTH = {"original_max_position_embeddings": 256}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **settings}}
+
 
 VARIANTS = {
     "tied_bfloat16": ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
     "sharded_float16": ("qwen2", {"dtype": "float16", "save": {"max_shard_size": "200KB"}}),
+    "llama3_rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED_LENGTH)),
+    "linear_rope": ("llama", rope("linear")),
+    "yarn_rope": ("qwen2", rope("yarn", **TRAINED_LENGTH)),
     "dense_beside_a_vision_tower": ("qwen35", {"vision": True, "dtype": "bfloat16"}),
     "experts_beside_a_vision_tower": ("qwen35moe", {"vision": True, "save": {"save_original_format": False}}),
 }
@@ -49,6 +58,26 @@ def test_experts(tandem, hugging_face, tmp_path, dies, architecture, stacked):
 def test_ways_of_saving(tandem, hugging_face, tmp_path, dies, variant):
     architecture, options = VARIANTS[variant]
     assert_matches(tandem, hugging_face, hugging_face.write(tmp_path, architecture, **options), dies)
+
+
+def test_a_sharded_snapshot_of_links_saved_on_windows(tandem, hugging_face, tmp_path):
+    plain = hugging_face.write(tmp_path / "plain", "qwen3", save={"max_shard_size": "500KB"})
+    snapshot, blobs = tmp_path / "模型 1" / "snapshots" / "main", tmp_path / "模型 1" / "blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for number, file in enumerate(sorted(plain.iterdir())):
+        if file.suffix == ".safetensors":
+            (blobs / str(number)).write_bytes(file.read_bytes())
+        else:
+            encoding = ["utf-16", "utf-8-sig"][number % 2]
+            (blobs / str(number)).write_text(file.read_text(), encoding=encoding, newline="\r\n")
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+    flags = ["-p", "Hi", "-n", 8, "--temp", 0, "--ignore-eos", "--dies", "cpu:2", "--math", "exact"]
+    assert tandem("run", snapshot, *flags).stdout == tandem("run", plain, *flags).stdout
+
+    [shard] = snapshot.glob("model-00002-of-*")
+    shard.resolve().unlink()
+    assert f"{shard} is missing" in tandem("run", snapshot, *flags, status=1).stderr
 
 
 def test_trained_logits(tandem, hugging_face, smollm2, dies):

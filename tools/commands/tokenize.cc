@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
+#include "models/text/request_json.h"
 #include "models/text/text_file.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
@@ -16,21 +17,10 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 absl::StatusOr<Json> ReadRequest(const std::string& path) {
-  constexpr int kMaxDepth = 128;  // Copying a value recurses.
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  bool too_deep = false;
-  try {
-    Json request = Json::parse(text, [&](int depth, Json::parse_event_t, Json&) {
-      too_deep |= depth > kMaxDepth;
-      return !too_deep;
-    });
-    if (!too_deep) return request;
-  } catch (const Json::exception& error) {
-    const std::string cause = error.what();  // "[json.exception.KIND] CAUSE".
-    return absl::InvalidArgumentError(
-        absl::StrCat(path, " is not valid JSON:", cause.substr(cause.find(']') + 1, 300)));
-  }
-  return absl::InvalidArgumentError(absl::StrCat(path, " is nested more than ", kMaxDepth, " deep"));
+  absl::StatusOr<Json> request = ParseJsonObject(text);
+  if (request.ok()) return request;
+  return absl::InvalidArgumentError(absl::StrCat(path, ": ", request.status().message()));
 }
 
 class TokenizeCommand final : public Command {

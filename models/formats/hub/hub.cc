@@ -55,8 +55,7 @@ absl::StatusOr<std::string> Assemble(const Reference& reference, const Listing& 
   }
 
   std::vector<HubFile> settings;
-  for (const char* name : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
+  for (const char* name : kHfSettingsFiles) {
     if (const HubFile* file = listing.Find(name)) settings.push_back(*file);
   }
   if (!whole) settings.push_back(*listing.Find(kSafetensorsIndex));

@@ -33,6 +33,15 @@ std::string PathVariable(std::initializer_list<const char*> names, const std::st
   return path == "~" || absl::StartsWith(path, "~/") ? Variable({"HOME"}, "~") + path.substr(1) : path;
 }
 
+// A libcurl that comes with the program may have been built for another system's path.
+std::string SystemCertificates() {
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (access(path, R_OK) == 0) return path;
+  }
+  return "";
+}
+
 absl::StatusOr<std::string> FindToken(const std::string& home) {
   std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   const std::string path = PathVariable({"HF_TOKEN_PATH"}, home, "/token");
@@ -65,7 +74,8 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
     return absl::FailedPreconditionError("HF_ENDPOINT is " + Quoted(settings.endpoint) +
                                          "; it must start with https:// or http://");
   }
-  settings.ca_file = Variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  settings.ca_file =
+      Variable({"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}, SystemCertificates());
   settings.ca_folder = Variable({"SSL_CERT_DIR"});
 
   const std::string offline = absl::AsciiStrToLower(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));

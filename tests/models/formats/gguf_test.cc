@@ -186,6 +186,7 @@ TEST_F(GgufTest, NamesNearMisses) {
   EXPECT_THAT(Refusal("GGUF" + BytesOf(0x03000000)), HasSubstr("big-endian"));
   EXPECT_THAT(Refusal("GGUF" + BytesOf(1)), HasSubstr("version 1"));
   EXPECT_THAT(Refusal("some notes"), HasSubstr("not a GGUF file"));
+  EXPECT_THAT(Refusal("\xFF\1\2"), HasSubstr("not a GGUF file;"));
   EXPECT_THAT(Refusal(RawGguf().With("general.type", 8, Text("mmproj"))), HasSubstr("mmproj"));
   EXPECT_THAT(Refusal(RawGguf().With("general.type", 8, Text("adapter"))), HasSubstr("LoRA"));
   EXPECT_THAT(ErrorOf(OpenCheckpoint(Path("absent"))), HasSubstr("no file or folder"));
@@ -205,6 +206,25 @@ TEST_F(GgufTest, NoticesAnUnfinishedDownloadButNotWeightsThatAreZero) {
   EXPECT_THAT(Refusal(zeroed(9000, 9000)), HasSubstr("zeros in place of tensor 'b'"));
   EXPECT_EQ(Refusal(zeroed(8192, 8192)), "");      // Whole rows, as in a padded vocabulary.
   EXPECT_EQ(Refusal(zeroed(16384 + 32, 32)), "");  // The norm alone.
+}
+
+TEST_F(GgufTest, NoticesASmallHoleInALargeMatrixThroughTheFileSystem) {
+  constexpr int64_t kCols = 1000;
+  constexpr off_t kPage = 4096;
+  const std::string whole = RawGguf().Add("a", {kCols, 8000}, kCols * 8000).Bytes();
+  const Descriptor file(open(Save("blob", whole).c_str(), O_WRONLY));
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 20; ++trial) {
+    // Far shorter than the gap between two probes.
+    const off_t start = kPage * static_cast<off_t>(100 + random() % 7000);
+    if (fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start, 2 * kPage) != 0 ||
+        lseek(file.get(), 0, SEEK_HOLE) != start) {
+      GTEST_SKIP() << "this file system does not show small holes";
+    }
+    EXPECT_THAT(ErrorOf(OpenCheckpoint(Path("blob"))), HasSubstr("zeros in place of tensor 'a'")) << start;
+    ASSERT_EQ(pwrite(file.get(), &whole[start], 2 * kPage, start), 2 * kPage);
+  }
+  EXPECT_OK(OpenCheckpoint(Path("blob")));
 }
 
 TEST_F(GgufTest, RefusesImpossibleHeaders) {

@@ -168,6 +168,10 @@ TEST_F(FolderTest, FollowsTheIndexOfShards) {
   Save("two", Safetensors({{"model.norm.weight", {2}}}));
   ASSERT_OK_AND_ASSIGN(const Checkpoint model, Open());
   EXPECT_THAT(WeightsOf(model, "output_norm.weight"), ElementsAre(1, 2));
+  Save("model.safetensors.index.json", std::string(100000, '['));
+  EXPECT_THAT(ErrorOf(Open()), HasSubstr("nested more than 128 deep"));
+  Save("model.safetensors.index.json", R"({"weight_map": {"a": "\u001b[2J"}})");
+  EXPECT_THAT(ErrorOf(Open()), HasSubstr("in no file of its folder"));
   Save("model.safetensors.index.json", R"({"weight_map": {"a": "../one"}})");
   EXPECT_THAT(ErrorOf(Open()), HasSubstr("in no file of its folder"));
 }

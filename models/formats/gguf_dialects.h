@@ -1,0 +1,18 @@
+// Brings what other writers of GGUF files do, Ollama above all, into the form that llama.cpp's converter
+// gives.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "models/metadata.h"
+
+namespace tandem {
+
+// Among other things, a setting that is listed per layer becomes one number. Layers that differ are an error.
+absl::Status AdoptUsualSettings(const std::string& path, Metadata& metadata);
+
+// Empty for a tensor that text does not need: a vision tower, its projector or a draft model.
+std::string UsualTensorName(const std::string& name);
+
+}  // namespace tandem
