@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -7,6 +8,22 @@
 #include <utility>
 
 namespace tandem {
+
+// Returns errno, or 0.
+inline int WriteAll(int fd, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(written);
+    } else if (errno == EAGAIN) {  // A non-blocking pipe whose reader is behind.
+      pollfd stream{fd, POLLOUT, 0};
+      poll(&stream, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  return 0;
+}
 
 // Owns a file descriptor. Failures are errno values, and 0 is success.
 class Descriptor {
@@ -22,15 +39,7 @@ class Descriptor {
   bool valid() const { return fd_ >= 0; }
   int get() const { return fd_; }
 
-  int WriteAll(std::string_view bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t written = write(fd_, bytes.data(), bytes.size());
-      if (written < 0 && errno != EINTR) return errno;
-      if (written > 0) bytes.remove_prefix(written);
-    }
-    return 0;
-  }
-
+  int WriteAll(std::string_view bytes) const { return tandem::WriteAll(fd_, bytes); }
   int Close() { return valid() && close(std::exchange(fd_, -1)) != 0 ? errno : 0; }
 
  private:

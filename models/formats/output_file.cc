@@ -1,14 +1,16 @@
 #include "models/formats/output_file.h"
 
 #include <fcntl.h>
+#include <spdlog/spdlog.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <cstdio>
 #include <filesystem>
-#include <random>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "models/formats/messages.h"
 
@@ -18,11 +20,23 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr mode_t kNewFileMode = 0666;  // Less the umask.
+constexpr absl::Duration kLongestWaitForReader = absl::Seconds(30);
+
+std::string FolderOf(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+// The N of /proc/self/fd/N, however that is spelled, or -1.
+int DescriptorNamedBy(const fs::path& path) {
+  std::error_code ignored;
+  int fd = -1;
+  const bool named = absl::SimpleAtoi(path.filename().string(), &fd) &&
+                     fs::equivalent(FolderOf(path), "/proc/self/fd", ignored);
+  return named ? fd : -1;
+}
 
 // Where a write to `path` would land, even through a link to a file that does not exist yet.
 fs::path FollowLinks(fs::path path) {
   constexpr int kMostLinks = 40;
-  for (int i = 0; i < kMostLinks; ++i) {
+  for (int i = 0; i < kMostLinks && DescriptorNamedBy(path) < 0; ++i) {
     std::error_code not_a_link;
     const fs::path next = fs::read_symlink(path, not_a_link);
     if (not_a_link) break;
@@ -31,10 +45,25 @@ fs::path FollowLinks(fs::path path) {
   return path;
 }
 
-std::string FolderOf(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+// A copy keeps the place in the file, and appends if the shell's >> asked for it.
+absl::StatusOr<Descriptor> CopyDescriptor(int fd, const std::string& path) {
+  Descriptor copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (!copy.valid() || (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY) return FileError(EBADF, "write", path);
+  return copy;
+}
 
-std::string TemporaryBeside(const fs::path& path) {
-  return absl::StrCat(FolderOf(path), "/.tandem-", getpid(), "-", std::random_device()(), ".part");
+absl::StatusOr<Descriptor> OpenInPlace(const std::string& path, bool is_pipe) {
+  const absl::Time deadline = absl::Now() + kLongestWaitForReader;
+  for (int tries = 0; absl::Now() < deadline; ++tries) {
+    Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
+    if (file.valid()) return file;
+    if (errno != ENXIO || !is_pipe) return FileError(errno, "write", path);
+    if (tries == 10) spdlog::info("waiting for a reader of the pipe {}", path);
+    absl::SleepFor(absl::Milliseconds(100));
+  }
+  return absl::DeadlineExceededError(absl::StrCat("nothing opened the pipe ", path, " for reading within ",
+                                                  absl::FormatDuration(kLongestWaitForReader),
+                                                  "; start its reader first"));
 }
 
 }  // namespace
@@ -42,36 +71,34 @@ std::string TemporaryBeside(const fs::path& path) {
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path,
                                                                uint64_t expected_bytes) {
   std::unique_ptr<OutputFile> file(new OutputFile(path));
+  const fs::path target = FollowLinks(path);
+  if (const int fd = DescriptorNamedBy(target); fd >= 0) {
+    ASSIGN_OR_RETURN(file->descriptor_, CopyDescriptor(fd, path));
+    return file;
+  }
   struct stat old = {};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (!exists && (errno != ENOENT || path.empty())) return FileError(errno, "write", path);
   if (exists && !S_ISREG(old.st_mode)) {
-    file->descriptor_ = Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC));
-    if (!file->descriptor_.valid()) return FileError(errno, "write", path);
+    ASSIGN_OR_RETURN(file->descriptor_, OpenInPlace(path, S_ISFIFO(old.st_mode)));
     return file;
   }
   if (exists && access(path.c_str(), W_OK) != 0) return FileError(errno, "write", path);
 
-  file->target_ = FollowLinks(path);
+  file->target_ = target;
   const std::string folder = FolderOf(file->target_);
   // A file without a name vanishes however the process ends. Naming it later takes /proc.
   int fd = -1;
   if (access("/proc/self/fd", X_OK) == 0)
     fd = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kNewFileMode);
   if (fd < 0) {
-    const std::string temporary = TemporaryBeside(file->target_);
-    fd = open(temporary.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kNewFileMode);
+    fd = open(file->temporary_.emplace(folder).path(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kNewFileMode);
     if (fd < 0) return FileError(errno, "write", path);
-    file->temporary_ = temporary;
   }
   file->descriptor_ = Descriptor(fd);
   if (exists) fchmod(fd, old.st_mode & 0777);  // Some file systems have no modes.
   RETURN_IF_ERROR(CheckFreeSpace(folder, expected_bytes));
   return file;
-}
-
-OutputFile::~OutputFile() {
-  if (!temporary_.empty()) unlink(temporary_.c_str());
 }
 
 absl::Status OutputFile::Write(std::string_view bytes) {
@@ -85,20 +112,18 @@ absl::Status OutputFile::Commit() {
     if (access(target_.c_str(), F_OK) == 0 && fdatasync(descriptor_.get()) != 0) {
       return FileError(errno, "write", path_);
     }
-    if (temporary_.empty()) {
+    if (!temporary_) {
       const std::string unnamed = absl::StrCat("/proc/self/fd/", descriptor_.get());
-      const std::string temporary = TemporaryBeside(target_);
-      if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, temporary.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      const char* name = temporary_.emplace(FolderOf(target_)).path();
+      if (linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW) != 0)
         return FileError(errno, "write", path_);
-      }
-      temporary_ = temporary;
     }
   }
   if (const int error = descriptor_.Close(); error != 0) return FileError(error, "write", path_);
-  if (!target_.empty() && std::rename(temporary_.c_str(), target_.c_str()) != 0) {
+  if (!target_.empty() && std::rename(temporary_->path(), target_.c_str()) != 0) {
     return FileError(errno, "write", path_);
   }
-  temporary_.clear();
+  temporary_.reset();
   return absl::OkStatus();
 }
 

@@ -2,17 +2,19 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "models/formats/descriptor.h"
+#include "models/formats/temporary_name.h"
 
 namespace tandem {
 
 // A file that appears whole or not at all: until Commit, whatever `path` held is untouched. A symbolic
-// link is followed. A pipe or a device is written in place.
+// link is followed. A pipe, a device or an open descriptor such as /dev/stdout is written in place.
 class OutputFile {
  public:
   // Fails at once if the disk cannot take `expected_bytes`.
@@ -20,7 +22,7 @@ class OutputFile {
 
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
+  ~OutputFile() = default;
 
   absl::Status Write(std::string_view bytes);
   absl::Status Commit();
@@ -29,8 +31,8 @@ class OutputFile {
   explicit OutputFile(std::string path) : path_(std::move(path)) {}
 
   std::string path_;
-  std::string target_;     // What the rename replaces. Empty when writing in place.
-  std::string temporary_;  // Empty while the data has no name.
+  std::string target_;                      // What the rename replaces. Empty when writing in place.
+  std::optional<TemporaryName> temporary_;  // Empty while the data has no name.
   Descriptor descriptor_;
 };
 

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import signal
 
 import huggingface_hub
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import safetensors.numpy
 
 from harness.mock_hub import COMMIT, REPOSITORY, MockHub, describe
+from harness.program import run, started, wait_until
 
 FILE = "model-Q8_0.gguf"
 
@@ -30,18 +32,22 @@ def cache(tmp_path):
 
 
 @pytest.fixture
-def fetch(tandem, hub, tmp_path):
-    """Opens the model, and returns standard error. Keywords are environment variables."""
+def env(hub, tmp_path):
     ours = ("HF_", "HUGGING", "TRANSFORMERS_")
-    env = {name: None for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
-    env |= {"HF_HOME": tmp_path / "home", "HF_ENDPOINT": hub.url + "/"}
+    unset = {name: None for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
+    return unset | {"HF_HOME": tmp_path / "home", "HF_ENDPOINT": hub.url + "/"}
 
-    def run(quant=":Q8_0", status=0, repository=REPOSITORY, **more):
+
+@pytest.fixture
+def fetch(tandem, env):
+    """Opens the model, and returns standard error. Keywords are environment variables."""
+
+    def open_model(quant=":Q8_0", status=0, repository=REPOSITORY, **more):
         result = tandem("tokenize", f"hf:{repository}{quant}", "-p", "Hi", status=status, env=env | more)
         assert status or json.loads(result.stdout)
         return result.stderr
 
-    return run
+    return open_model
 
 
 def cached(cache):
@@ -174,6 +180,42 @@ def test_gives_up_in_the_end_and_the_next_run_resumes(fetch, hub, cache):
     fetch()
     assert hub.downloads()[-1].headers["Range"] == f"bytes={len(hub.files[FILE]) // 2}-"
     assert not part_of(cache, hub).exists()
+
+
+def data_files(cache):
+    return [path for path in cache.parent.rglob("*") if path.is_file() and path.stat().st_size > 0]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_an_interrupted_download_leaves_only_what_the_next_run_resumes(
+    tandem, fetch, env, hub, cache, number
+):
+    hub.faults = ["stall"]
+    part, half = part_of(cache, hub), len(hub.files[FILE]) // 2
+    with started(tandem.path, "run", f"hf:{REPOSITORY}", "-p", "Hi", env=env) as process:
+        wait_until(lambda: part.exists() and part.stat().st_size == half, process)
+        process.send_signal(number)
+        assert process.wait(60) == -number
+    assert data_files(cache) == [part]
+    fetch()
+    assert hub.downloads()[-1].headers["Range"] == f"bytes={half}-"
+    assert cached(cache) == {FILE: hub.files[FILE]}
+
+
+def test_a_disk_that_fills_is_not_retried_and_the_next_run_resumes(tandem, fetch, env, hub, cache):
+    command = [tandem.path, "tokenize", f"hf:{REPOSITORY}", "-p", "Hi"]
+    assert "free some space" in run("prlimit", "--fsize=100000", *command, env=env, status=1).stderr
+    assert data_files(cache) == [part_of(cache, hub)]
+    fetch()
+    assert [request.headers["Range"] for request in hub.downloads()] == [None, "bytes=100000-"]
+
+
+def test_a_cached_model_that_was_damaged_says_what_to_delete(fetch, hub, cache):
+    fetch()
+    (cache / "snapshots" / COMMIT / FILE).write_bytes(bytes(len(hub.files[FILE])))
+    assert f"after deleting {cache}\n" in fetch(status=1)
+    shutil.rmtree(cache)
+    fetch()
 
 
 @pytest.mark.parametrize("size", [100, 10**7])

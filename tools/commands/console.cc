@@ -1,11 +1,9 @@
 #include "tools/commands/console.h"
 
-#include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
@@ -13,26 +11,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "models/formats/descriptor.h"
 #include "models/formats/messages.h"
 
 namespace tandem {
 namespace {
-
-// Returns errno, or 0.
-int WriteAll(int fd, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = write(fd, text.data(), text.size());
-    if (written >= 0) {
-      text.remove_prefix(written);
-    } else if (errno == EAGAIN) {  // Whoever started us left the stream non-blocking.
-      pollfd stream{fd, POLLOUT, 0};
-      poll(&stream, 1, -1);
-    } else if (errno != EINTR) {
-      return errno;
-    }
-  }
-  return 0;
-}
 
 int TerminalColumns() {
   winsize size{};
@@ -113,7 +96,9 @@ class ProgressDisplay {
 absl::Status Print(std::string_view text) {
   const int error = WriteAll(STDOUT_FILENO, text);
   if (error == 0) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat("cannot write to standard output: ", std::strerror(error)));
+  return absl::DataLossError(
+      absl::StrCat("cannot write to standard output: ", std::strerror(error),
+                   error == EPIPE ? "; its reader has ended" : "; redirect it elsewhere"));
 }
 
 void PrintAside(std::string_view text) { WriteAll(STDERR_FILENO, text); }

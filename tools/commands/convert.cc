@@ -10,6 +10,7 @@
 #include "models/spec.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
+#include "tools/commands/destination.h"
 #include "tools/commands/gguf_flags.h"
 
 namespace tandem {
@@ -30,6 +31,8 @@ class ConvertCommand final : public Command {
   }
 
   absl::Status Run() override {
+    if (output_.path == "-") output_.path = "/dev/stdout";
+    RETURN_IF_ERROR(CheckReplaceable(output_.path, {source_}, /*gguf=*/true));
     ASSIGN_OR_RETURN(const Checkpoint source, OpenCheckpoint(source_, ConsoleProgress()));
     RETURN_IF_ERROR(DescribeModel(source).status());
     const std::string contents = Survey(source);

@@ -2,20 +2,23 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/match.h"
 #include "kernels/base/status.h"
 #include "models/formats/output_file.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
 
 namespace tandem {
+
+// A usage error if writing `path` would replace one of `inputs` or a file of a model. With `gguf`, a GGUF
+// file is to be written, and may replace another unless that is a shard.
+absl::Status CheckReplaceable(const std::string& path, const std::vector<std::string>& inputs,
+                              bool gguf = false);
 
 // A file that appears whole or not at all; standard output for "-"; nowhere for "". Open it before the
 // work, so that a bad name is found in time. It never replaces a model's weights, or one of `inputs`.
@@ -47,19 +50,6 @@ class Destination {
   }
 
  private:
-  static absl::Status CheckReplaceable(const std::string& path, const std::vector<std::string>& inputs) {
-    std::error_code ignored;
-    if (!std::filesystem::is_regular_file(path, ignored)) return absl::OkStatus();
-    if (absl::EndsWithIgnoreCase(path, ".gguf") || absl::EndsWithIgnoreCase(path, ".safetensors"))
-      return UsageError(path + " is a model's file, and the result would replace it; give another name");
-    for (const std::string& input : inputs) {
-      if (std::filesystem::equivalent(path, input, ignored))
-        return UsageError(path +
-                          " is read by this command, and the result would replace it; give another name");
-    }
-    return absl::OkStatus();
-  }
-
   bool standard_output_ = false;
   std::unique_ptr<OutputFile> file_;
 };

@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "kernels/base/status.h"
 #include "models/formats/messages.h"
+#include "models/formats/temporary_name.h"
 #include "models/text/text_file.h"
 #include "tools/commands/console.h"
 
@@ -25,7 +26,9 @@ constexpr int kInterruptCheckMs = 100;  // The signal may go to another thread, 
 std::atomic<bool> interrupted{false};
 
 void NoteInterrupt(int) {
-  if (interrupted.exchange(true)) _exit(1);
+  if (!interrupted.exchange(true)) return;
+  TemporaryName::RemoveAll();
+  _exit(1);
 }
 
 bool InputWithin(int milliseconds) {
@@ -44,10 +47,10 @@ bool Continues(std::string& text) {
 
 InterruptWatch::InterruptWatch() {
   Reset();
-  std::signal(SIGINT, NoteInterrupt);
+  previous_ = std::signal(SIGINT, NoteInterrupt);
 }
 
-InterruptWatch::~InterruptWatch() { std::signal(SIGINT, SIG_DFL); }
+InterruptWatch::~InterruptWatch() { std::signal(SIGINT, previous_); }
 bool InterruptWatch::Interrupted() { return interrupted; }
 void InterruptWatch::Reset() { interrupted = false; }
 

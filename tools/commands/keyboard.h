@@ -18,6 +18,9 @@ class InterruptWatch {
 
   static bool Interrupted();
   static void Reset();
+
+ private:
+  void (*previous_)(int);
 };
 
 class MessageReader {

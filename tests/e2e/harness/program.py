@@ -1,13 +1,46 @@
 """Runs programs with a time limit, and explains their failures."""
 
+import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
+
+
+def _environment(changes):
+    return {k: str(v) for k, v in {**os.environ, **(changes or {})}.items() if v is not None}
+
+
+def _heed_signals():
+    """A shell's background job and nohup's command inherit these as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def started(*arguments, env=None, **streams):
+    """A running program, with pipes for its streams unless others are given. It is killed on leaving."""
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | streams
+    command = list(map(str, arguments))
+    with subprocess.Popen(command, env=_environment(env), preexec_fn=_heed_signals, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, process, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def run(*arguments, status=0, timeout=300, input=None, env=None, cwd=None, text=True):
@@ -17,10 +50,9 @@ def run(*arguments, status=0, timeout=300, input=None, env=None, cwd=None, text=
     as UTF-8, and line ends stay as they were written.
     """
     command = [a if isinstance(a, bytes) else str(a) for a in arguments]
-    environment = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}
     stdin = input.encode() if isinstance(input, str) else input or b""
     result = subprocess.run(
-        command, input=stdin, capture_output=True, timeout=timeout, env=environment, cwd=cwd
+        command, input=stdin, capture_output=True, timeout=timeout, env=_environment(env), cwd=cwd
     )
     errors = result.stderr.decode(errors="replace")
     if result.returncode < 0 or status not in (None, result.returncode):
