@@ -52,16 +52,16 @@ class Runner {
  public:
   Runner(const Experiment& experiment, Sensors& sensors) : experiment_(experiment), sensors_(sensors) {}
 
-  absl::StatusOr<Outcome> Run() {
+  absl::StatusOr<Findings> Run() {
     for (const Arm& arm : experiment_.arms) Audition(arm);
-    if (outcome_.arms.empty()) return NoArmRuns();
+    if (findings_.arms.empty()) return NoArmRuns();
     reference_logits_ = {};
-    engines_.resize(outcome_.arms.size());
-    faults_.resize(outcome_.arms.size());
-    outcome_.one_at_a_time = experiment_.one_at_a_time || !LoadAll();
+    engines_.resize(findings_.arms.size());
+    faults_.resize(findings_.arms.size());
+    findings_.one_at_a_time = experiment_.one_at_a_time || !LoadAll();
     RETURN_IF_ERROR(RunRounds());
     DropFailedArms();
-    return std::move(outcome_);
+    return std::move(findings_);
   }
 
  private:
@@ -84,10 +84,10 @@ class Runner {
     {
       const absl::Cleanup restore = [level = spdlog::get_level()] { spdlog::set_level(level); };
       spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
-      ASSIGN_OR_RETURN(engines_[index], Load(outcome_.arms[index].arm));
+      ASSIGN_OR_RETURN(engines_[index], Load(findings_.arms[index].arm));
     }
     Engine& engine = *engines_[index];
-    if (!SameLayout(engine.info(), outcome_.arms[index].info)) {
+    if (!SameLayout(engine.info(), findings_.arms[index].info)) {
       return absl::AbortedError(
           "it was laid out differently when loaded again; stop what else uses the dies' memory, or fix the "
           "layout with --dies and --layer-split");
@@ -112,17 +112,17 @@ class Runner {
     const absl::StatusOr<std::unique_ptr<Engine>> engine = Load(arm);
     ArmResult result = {arm};
     absl::Status status = engine.status();
-    if (status.ok()) status = outcome_.arms.empty() ? WriteScript(**engine) : Compare(**engine, result);
+    if (status.ok()) status = findings_.arms.empty() ? WriteScript(**engine) : Compare(**engine, result);
     if (!status.ok()) return Skip(arm, status, /*failed=*/engine.ok());
     result.info = (*engine)->info();
     WarmUp(sensors_, result.info);
-    outcome_.arms.push_back(std::move(result));
+    findings_.arms.push_back(std::move(result));
   }
 
   void Skip(const Arm& arm, const absl::Status& reason, bool failed) {
-    outcome_.skipped.push_back({arm.name, std::string(reason.message()), failed});
+    findings_.skipped.push_back({arm.name, std::string(reason.message()), failed});
     spdlog::warn("arm {} {}: {}", Printable(arm.name), failed ? "failed" : "cannot run here",
-                 Printable(outcome_.skipped.back().reason));
+                 Printable(findings_.skipped.back().reason));
   }
 
   bool IsCompared(int step) const { return step % ((experiment_.tokens - 1) / kMostComparedTokens + 1) == 0; }
@@ -158,7 +158,7 @@ class Runner {
 
   absl::Status NoArmRuns() const {
     std::string message = "no arm can run here";
-    for (const SkippedArm& arm : outcome_.skipped)
+    for (const SkippedArm& arm : findings_.skipped)
       absl::StrAppend(&message, "\n  ", Printable(arm.name), ": ", Printable(arm.reason));
     return absl::FailedPreconditionError(message);
   }
@@ -166,7 +166,7 @@ class Runner {
   // False, with none loaded, if the arms cannot be in memory together just as each was alone.
   bool LoadAll() {
     double occupancy = 0;
-    for (const ArmResult& result : outcome_.arms) occupancy += Occupancy(result.info);
+    for (const ArmResult& result : findings_.arms) occupancy += Occupancy(result.info);
     if (occupancy > 1 && engines_.size() > 1) {
       spdlog::info("auto: --one-at-a-time (together the arms need {:.0f}% of the dies' memory)",
                    100 * occupancy);
@@ -176,7 +176,7 @@ class Runner {
       const absl::Status status = Reload(index);
       if (status.ok()) continue;
       spdlog::info("auto: --one-at-a-time (arm {} beside the others: {})",
-                   Printable(outcome_.arms[index].arm.name), Printable(std::string(status.message())));
+                   Printable(findings_.arms[index].arm.name), Printable(std::string(status.message())));
       UnloadAll();
       return false;
     }
@@ -189,7 +189,7 @@ class Runner {
       RETURN_IF_ERROR(Reload(index));
     }
     Engine& engine = *engines_[index];
-    ArmResult& result = outcome_.arms[index];
+    ArmResult& result = findings_.arms[index];
     RETURN_IF_ERROR(Restart(engine, 1).status());
     SensorWatch watch(sensors_, engine.info());
     Turn turn = {MsSince(began_)};
@@ -206,14 +206,14 @@ class Runner {
   }
 
   absl::Status RunRounds() {
-    const size_t arms = outcome_.arms.size();
-    outcome_.order = BalancedOrder(static_cast<int>(arms), experiment_.rounds);
+    const size_t arms = findings_.arms.size();
+    findings_.order = BalancedOrder(static_cast<int>(arms), experiment_.rounds);
     began_ = Clock::now();
-    for (size_t at = 0; at < outcome_.order.size(); ++at) {
-      const int index = outcome_.order[at];
+    for (size_t at = 0; at < findings_.order.size(); ++at) {
+      const int index = findings_.order[at];
       if (faults_[index].ok()) faults_[index] = TakeTurn(index);
       if (!faults_[0].ok()) {
-        return absl::Status(faults_[0].code(), absl::StrCat("arm ", Printable(outcome_.arms[0].arm.name),
+        return absl::Status(faults_[0].code(), absl::StrCat("arm ", Printable(findings_.arms[0].arm.name),
                                                             ", with which the others are compared, failed: ",
                                                             faults_[0].message()));
       }
@@ -224,7 +224,7 @@ class Runner {
 
   void LogRound(size_t round) const {
     std::string medians;
-    for (const ArmResult& result : outcome_.arms) {
+    for (const ArmResult& result : findings_.arms) {
       absl::StrAppend(
           &medians, medians.empty() ? "" : ", ",
           round < result.turns.size() ? Figure(Percentile(result.turns[round].token_ms, 50)) : "-");
@@ -233,11 +233,11 @@ class Runner {
   }
 
   void DropFailedArms() {
-    std::vector<int>& order = outcome_.order;
+    std::vector<int>& order = findings_.order;
     for (int index = static_cast<int>(faults_.size()) - 1; index > 0; --index) {
       if (faults_[index].ok()) continue;
-      Skip(outcome_.arms[index].arm, faults_[index], /*failed=*/true);
-      outcome_.arms.erase(outcome_.arms.begin() + index);
+      Skip(findings_.arms[index].arm, faults_[index], /*failed=*/true);
+      findings_.arms.erase(findings_.arms.begin() + index);
       order.erase(std::remove(order.begin(), order.end(), index), order.end());
       for (int& other : order) other -= other > index ? 1 : 0;
     }
@@ -245,17 +245,17 @@ class Runner {
 
   const Experiment& experiment_;
   Sensors& sensors_;
-  Outcome outcome_;
+  Findings findings_;
   std::vector<Token> script_;  // What every arm decodes.
   std::vector<std::vector<float>> reference_logits_;
-  std::vector<std::unique_ptr<Engine>> engines_;  // One for each of outcome_.arms; null unless loaded.
+  std::vector<std::unique_ptr<Engine>> engines_;  // One for each of findings_.arms; null unless loaded.
   std::vector<absl::Status> faults_;              // Likewise.
   Clock::time_point began_;
 };
 
 }  // namespace
 
-absl::StatusOr<Outcome> RunExperiment(const Experiment& experiment, Sensors& sensors) {
+absl::StatusOr<Findings> RunExperiment(const Experiment& experiment, Sensors& sensors) {
   return Runner(experiment, sensors).Run();
 }
 

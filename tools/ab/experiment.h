@@ -47,7 +47,7 @@ struct SkippedArm {
   bool failed;  // It loaded, so it should have run.
 };
 
-struct Outcome {
+struct Findings {
   std::vector<ArmResult> arms;  // Those that ran in every round; at least one.
   std::vector<SkippedArm> skipped;
   std::vector<int> order;  // Into `arms`.
@@ -55,6 +55,6 @@ struct Outcome {
 };
 
 // An error if no arm can run, or if the one that the others are compared with fails later.
-absl::StatusOr<Outcome> RunExperiment(const Experiment& experiment, Sensors& sensors);
+absl::StatusOr<Findings> RunExperiment(const Experiment& experiment, Sensors& sensors);
 
 }  // namespace tandem

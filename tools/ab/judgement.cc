@@ -115,14 +115,14 @@ std::string Conclusion(const std::vector<ArmResult>& arms, const ArmResult& best
   return text + (best.arm.flags.empty() ? " It needs no flags." : " Use:");
 }
 
-std::vector<std::string> Warnings(const Experiment& experiment, const Outcome& outcome) {
-  const std::string& first = outcome.arms[0].arm.name;
+std::vector<std::string> Warnings(const Experiment& experiment, const Findings& findings) {
+  const std::string& first = findings.arms[0].arm.name;
   std::vector<std::string> warnings;
   if (first != experiment.arms[0].name) {
     warnings.push_back(
         absl::StrCat(experiment.arms[0].name, " did not run, so the others are compared with ", first, "."));
   }
-  for (const ArmResult& result : outcome.arms) {
+  for (const ArmResult& result : findings.arms) {
     if (Agrees(result)) continue;
     warnings.push_back(
         absl::StrFormat("The outputs of %s differ from those of %s (median KL %.2g, bound %g), so one of the "
@@ -130,40 +130,41 @@ std::vector<std::string> Warnings(const Experiment& experiment, const Outcome& o
                         "An arm with scheme=single,math=exact, given first, tells which.",
                         result.arm.name, first, Percentile(result.divergences, 50), kAgreementBound));
   }
-  if (const std::optional<std::string> clocks = ClockWarning(outcome.arms)) warnings.push_back(*clocks);
+  if (const std::optional<std::string> clocks = ClockWarning(findings.arms)) warnings.push_back(*clocks);
   return warnings;
 }
 
 }  // namespace
 
-void WriteJudgement(const Experiment& experiment, const Outcome& outcome, Json& report) {
-  const ArmResult& best = Recommended(outcome.arms);
-  report["hardware"]["summary"] = DescribeMachines(outcome.arms);
+void WriteJudgement(const Experiment& experiment, const Findings& findings, Json& report) {
+  const ArmResult& best = Recommended(findings.arms);
+  report["hardware"]["summary"] = DescribeMachines(findings.arms);
   report["prompt_tokens"] = experiment.prompt.size();
   report["tokens"] = experiment.tokens;
   report["rounds"] = experiment.rounds;
-  report["one_at_a_time"] = outcome.one_at_a_time;
+  report["one_at_a_time"] = findings.one_at_a_time;
   report["kl_bound"] = kAgreementBound;
-  report["order"] = outcome.order;
-  for (const ArmResult& result : outcome.arms) report["arms"].push_back(DescribeArm(result, outcome.arms[0]));
+  report["order"] = findings.order;
+  for (const ArmResult& result : findings.arms)
+    report["arms"].push_back(DescribeArm(result, findings.arms[0]));
   report["skipped"] = Json::array();
-  for (const SkippedArm& arm : outcome.skipped) {
+  for (const SkippedArm& arm : findings.skipped) {
     report["skipped"].push_back({{"name", arm.name}, {"reason", arm.reason}, {"failed", arm.failed}});
   }
-  report["warnings"] = Warnings(experiment, outcome);
+  report["warnings"] = Warnings(experiment, findings);
   report["recommended"] = best.arm.name;
-  report["conclusion"] = Conclusion(outcome.arms, best);
+  report["conclusion"] = Conclusion(findings.arms, best);
   report["flags"] = best.arm.flags;
 }
 
-absl::Status CheckSound(const Outcome& outcome) {
-  for (const ArmResult& result : outcome.arms) {
+absl::Status CheckSound(const Findings& findings) {
+  for (const ArmResult& result : findings.arms) {
     if (Agrees(result)) continue;
     return absl::DataLossError(absl::StrCat("the outputs of arm ", Printable(result.arm.name),
-                                            " differ from those of ", Printable(outcome.arms[0].arm.name),
+                                            " differ from those of ", Printable(findings.arms[0].arm.name),
                                             "; do not use it"));
   }
-  for (const SkippedArm& arm : outcome.skipped) {
+  for (const SkippedArm& arm : findings.skipped) {
     if (arm.failed)
       return absl::InternalError(
           absl::StrCat("arm ", Printable(arm.name), " failed: ", Printable(arm.reason)));

@@ -12,9 +12,9 @@ namespace tandem {
 inline constexpr double kAgreementBound = 0.01;
 
 // Adds the arms, their verdicts and the conclusion to `report`, which is from StartReport.
-void WriteJudgement(const Experiment& experiment, const Outcome& outcome, nlohmann::ordered_json& report);
+void WriteJudgement(const Experiment& experiment, const Findings& findings, nlohmann::ordered_json& report);
 
 // An error if an arm's outputs differ, or if one that had loaded failed.
-absl::Status CheckSound(const Outcome& outcome);
+absl::Status CheckSound(const Findings& findings);
 
 }  // namespace tandem

@@ -72,11 +72,11 @@ class AbCommand final : public Command {
     experiment_.load = [&](const RunConfig& config) {
       return Engine::Create(checkpoint, config, ConsoleProgress(), hooks_(config));
     };
-    ASSIGN_OR_RETURN(const Outcome outcome, RunExperiment(experiment_, *OpenSensors()));
-    nlohmann::ordered_json report = StartReport("tandem.ab", model_.model, checkpoint, outcome.arms[0].info);
-    WriteJudgement(experiment_, outcome, report);
+    ASSIGN_OR_RETURN(const Findings findings, RunExperiment(experiment_, *OpenSensors()));
+    nlohmann::ordered_json report = StartReport("tandem.ab", model_.model, checkpoint, findings.arms[0].info);
+    WriteJudgement(experiment_, findings, report);
     RETURN_IF_ERROR(outputs_.Publish(report));
-    return CheckSound(outcome);
+    return CheckSound(findings);
   }
 
  private:

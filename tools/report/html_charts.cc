@@ -31,10 +31,10 @@ std::string Legend(const std::vector<std::string>& names) {
 }
 
 // `side` is "left" or "bottom": the edge from which a tick's place is measured.
-std::string Ticks(const Axis& axis, const char* side, size_t every = 1) {
+std::string Ticks(const ChartAxis& axis, const char* side, size_t every = 1) {
   std::string out = StrFormat(R"(<div class="ticks from-%s">)", side);
   for (size_t index = 0; index < axis.ticks().size(); index += every) {
-    const Axis::Tick& tick = axis.ticks()[index];
+    const ChartAxis::Tick& tick = axis.ticks()[index];
     StrAppendFormat(&out, R"(<span style="%s:%.3f%%"><b>%s</b></span>)", side, 100 * axis.Place(tick.value),
                     tick.label);
   }
@@ -42,7 +42,7 @@ std::string Ticks(const Axis& axis, const char* side, size_t every = 1) {
 }
 
 // Labels are staggered along their rules, so that those of close values stay apart.
-std::string Marks(const std::vector<Mark>& marks, const Axis& axis, const char* side) {
+std::string Marks(const std::vector<Mark>& marks, const ChartAxis& axis, const char* side) {
   std::string out;
   for (size_t index = 0; index < marks.size(); ++index) {
     const Mark& mark = marks[index];
@@ -67,7 +67,7 @@ std::string Row(const std::string& label, const std::string& track, const std::s
       EscapeHtml(label), track, EscapeHtml(value), EscapeHtml(note));
 }
 
-std::string Curve(const LineChart::Line& line, size_t colour, const Axis& x, const Axis& y) {
+std::string Curve(const LineChart::Line& line, size_t colour, const ChartAxis& x, const ChartAxis& y) {
   std::string out = StrFormat(R"(%s<polyline class="c%d" points=")", kCanvas, colour);
   for (const LineChart::Point& point : Thin(line.points, kBuckets)) {
     StrAppendFormat(&out, "%.2f,%.2f ", 100 * x.Place(point.x), 100 - 100 * y.Place(point.y));
@@ -101,9 +101,10 @@ std::string ToHtml(const LineChart& chart) {
   if (left > right) return "";
   for (const Mark& mark : chart.marks) top = std::max(top, mark.value);
   const int steps = whole ? static_cast<int>(std::min(std::max(1.0, right - left), 7.0)) : 7;
-  const Axis x = chart.x_is_bytes ? Axis::Bytes(left, right)
-                                  : Axis::Linear(left, whole ? std::max(right, left + 1) : right, steps);
-  const Axis y = Axis::Linear(0, top * 1.05, 6);
+  const ChartAxis x = chart.x_is_bytes
+                          ? ChartAxis::Bytes(left, right)
+                          : ChartAxis::Linear(left, whole ? std::max(right, left + 1) : right, steps);
+  const ChartAxis y = ChartAxis::Linear(0, top * 1.05, 6);
   std::string content = Ticks(y, "bottom") + Ticks(x, "left");
   for (size_t index = 0; index < chart.lines.size(); ++index) {
     content += Curve(chart.lines[index], index % kColours, x, y);
@@ -129,7 +130,7 @@ std::string ToHtml(const BarChart& chart) {
 }
 
 std::string ToHtml(const IntervalChart& chart) {
-  const Axis axis = AxisOf(chart);
+  const ChartAxis axis = AxisOf(chart);
   std::string out = R"(<div class="rows intervals">)";
   for (const IntervalChart::Estimate& estimate : chart.estimates) {
     const int colour = estimate.high < chart.neutral ? 4 : estimate.low > chart.neutral ? 2 : 3;
@@ -149,8 +150,8 @@ std::string ToHtml(const IntervalChart& chart) {
 std::string ToHtml(const Histogram& histogram) {
   if (histogram.values.empty()) return "";
   const Bins bins = MakeBins(histogram.values, histogram.values.size() < 100 ? 24 : 60);
-  const std::vector<Axis::Tick>& edges = bins.axis.ticks();
-  const Axis y = Axis::Linear(0, std::max(static_cast<double>(bins.largest) * 1.05, 5.0), 5);
+  const std::vector<ChartAxis::Tick>& edges = bins.axis.ticks();
+  const ChartAxis y = ChartAxis::Linear(0, std::max(static_cast<double>(bins.largest) * 1.05, 5.0), 5);
   const std::string unit = EscapeHtml(histogram.unit);
   std::string content =
       StrCat(Ticks(y, "bottom"), Ticks(bins.axis, "left", (edges.size() + 5) / 6), R"(<div class="bins">)");
@@ -170,7 +171,7 @@ std::string ToHtml(const Histogram& histogram) {
 }
 
 std::string ToHtml(const Timeline& timeline) {
-  const Axis axis = Axis::Linear(0, EndOf(timeline), 8);
+  const ChartAxis axis = ChartAxis::Linear(0, EndOf(timeline), 8);
   const double end = axis.ticks().back().value;
   std::string out =
       StrCat(R"(<div class="timeline"><input type="checkbox" aria-label="Zoom in"><span>Zoom in</span>)",
@@ -186,7 +187,7 @@ std::string ToHtml(const Timeline& timeline) {
     out += "</svg>";
   }
   return StrCat(out, R"(<div class="scale">)", Ticks(axis, "left"), R"(</div><div class="scale fine">)",
-                Ticks(Axis::Linear(0, end, 100), "left"),
+                Ticks(ChartAxis::Linear(0, end, 100), "left"),
                 R"(</div></div></div><div class="x-label">ms</div></div>)");
 }
 

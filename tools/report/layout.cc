@@ -30,14 +30,14 @@ double Share(double part, double whole) {
   return share > 0 ? std::min(share, 1.0) : 0;
 }
 
-Axis Axis::Linear(double low, double high, int steps) {
+ChartAxis ChartAxis::Linear(double low, double high, int steps) {
   low = Bounded(low);
   const double width = std::max({Bounded(high) - low, std::fabs(low) * 1e-3, 1e-6});
   const double step = RoundStep(width / steps);
   const int decimals = std::max(0, -static_cast<int>(std::floor(std::log10(step) + 1e-9)));
   const double first = std::floor(low / step);
   const int count = static_cast<int>(std::ceil((low + width) / step - 1e-9) - first);
-  Axis axis;
+  ChartAxis axis;
   for (int index = 0; index <= std::max(count, 1); ++index) {
     const double value = (first + index) * step;
     axis.ticks_.push_back({value, Figure(value, decimals)});
@@ -45,13 +45,13 @@ Axis Axis::Linear(double low, double high, int steps) {
   return axis;
 }
 
-Axis Axis::Bytes(double low, double high) {
+ChartAxis ChartAxis::Bytes(double low, double high) {
   constexpr const char* kUnits[] = {" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
   const auto power_of = [](double bytes) { return std::log2(std::clamp(Bounded(bytes), 1.0, 0x1p50)); };
   const int first = static_cast<int>(std::floor(power_of(low)));
   const int last = std::max(static_cast<int>(std::ceil(power_of(high))), first + 1);
   const int step = (last - first + 3) / 4;
-  Axis axis;
+  ChartAxis axis;
   axis.logarithmic_ = true;
   for (int power = first; power < last + step; power += step) {
     axis.ticks_.push_back({std::exp2(power), absl::StrCat(1 << power % 10, kUnits[power / 10])});
@@ -59,7 +59,7 @@ Axis Axis::Bytes(double low, double high) {
   return axis;
 }
 
-double Axis::Place(double value) const {
+double ChartAxis::Place(double value) const {
   const double low = ticks_.front().value;
   const double high = ticks_.back().value;
   return logarithmic_ ? Share(std::log(value / low), std::log(high / low)) : Share(value - low, high - low);
@@ -86,12 +86,12 @@ Bins MakeBins(const std::vector<double>& values, int bins) {
   double most = least;
   for (const double value : bounded) most = value <= fence ? std::max(most, value) : most;
 
-  Bins result = {Axis::Linear(least, most, bins), {}};
-  const std::vector<Axis::Tick>& edges = result.axis.ticks();
+  Bins result = {ChartAxis::Linear(least, most, bins), {}};
+  const std::vector<ChartAxis::Tick>& edges = result.axis.ticks();
   result.counts.resize(edges.size() - 1);
   for (const double value : bounded) {
     const auto above = std::upper_bound(edges.begin() + 1, edges.end() - 1, value,
-                                        [](double x, const Axis::Tick& edge) { return x < edge.value; });
+                                        [](double x, const ChartAxis::Tick& edge) { return x < edge.value; });
     size_t& count =
         value > std::max(most, edges.back().value) ? result.beyond : result.counts[above - edges.begin() - 1];
     result.largest = std::max(result.largest, ++count);
@@ -107,7 +107,7 @@ double LongestBar(const BarChart& chart) {
   return longest;
 }
 
-Axis AxisOf(const IntervalChart& chart) {
+ChartAxis AxisOf(const IntervalChart& chart) {
   double low = chart.neutral;
   double high = chart.neutral;
   for (const IntervalChart::Estimate& estimate : chart.estimates) {
@@ -115,7 +115,7 @@ Axis AxisOf(const IntervalChart& chart) {
     high = std::max(high, estimate.high);
   }
   const double margin = std::max((high - low) / 20, 0.005);
-  return Axis::Linear(low >= 0 ? std::max(low - margin, 0.0) : low - margin, high + margin, 5);
+  return ChartAxis::Linear(low >= 0 ? std::max(low - margin, 0.0) : low - margin, high + margin, 5);
 }
 
 double EndOf(const Timeline& timeline) {

@@ -13,7 +13,7 @@ namespace tandem {
 double Share(double part, double whole);
 
 // A range that holds the given one and ends on round numbers.
-class Axis {
+class ChartAxis {
  public:
   struct Tick {
     double value;
@@ -21,8 +21,8 @@ class Axis {
   };
 
   // With at most about `steps` steps between its ticks.
-  static Axis Linear(double low, double high, int steps);
-  static Axis Bytes(double low, double high);  // Logarithmic.
+  static ChartAxis Linear(double low, double high, int steps);
+  static ChartAxis Bytes(double low, double high);  // Logarithmic.
 
   double Place(double value) const;                          // From 0 to 1.
   const std::vector<Tick>& ticks() const { return ticks_; }  // Two or more.
@@ -38,7 +38,7 @@ std::vector<LineChart::Point> Thin(const std::vector<LineChart::Point>& points, 
 // Equal bins, from each tick of the axis to the next. Values far above the rest would squeeze those into
 // one bin, so they are counted apart.
 struct Bins {
-  Axis axis;
+  ChartAxis axis;
   std::vector<size_t> counts;
   size_t beyond = 0;
   size_t largest = 0;  // Of all these counts.
@@ -47,7 +47,7 @@ Bins MakeBins(const std::vector<double>& values, int bins);  // Needs a value.
 
 double Total(const BarChart::Bar& bar);
 double LongestBar(const BarChart& chart);
-Axis AxisOf(const IntervalChart& chart);
+ChartAxis AxisOf(const IntervalChart& chart);
 double EndOf(const Timeline& timeline);
 
 // Whether a column holds only figures, which are set flush right.

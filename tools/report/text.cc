@@ -144,7 +144,7 @@ std::string Draw(const IntervalChart& chart) {
 std::string Draw(const Histogram& histogram) {
   if (histogram.values.empty()) return "";
   const Bins bins = MakeBins(histogram.values, 12);
-  const std::vector<Axis::Tick>& edges = bins.axis.ticks();
+  const std::vector<ChartAxis::Tick>& edges = bins.axis.ticks();
   std::vector<std::vector<std::string>> rows;
   const auto add = [&](const std::string& range, size_t count) {
     const size_t length = Columns(Share(static_cast<double>(count), static_cast<double>(bins.largest)));

@@ -158,7 +158,7 @@ class FakeGpu final : public Sensors {
     int copies_of_logits = 0;
   };
 
-  absl::StatusOr<Outcome> Run(int arms) {
+  absl::StatusOr<Findings> Run(int arms) {
     for (int arm = 1; arm <= arms; ++arm) {
       experiment.arms.push_back({std::string(1, static_cast<char>('A' + arm - 1)), {}, ""});
       experiment.arms.back().config.threads = arm;
@@ -174,9 +174,9 @@ class FakeGpu final : public Sensors {
     return RunExperiment(experiment, *this);
   }
 
-  Json Report(const Outcome& outcome) const {
+  Json Report(const Findings& findings) const {
     Json report;
-    WriteJudgement(experiment, outcome, report);
+    WriteJudgement(experiment, findings, report);
     return report;
   }
 
@@ -250,9 +250,9 @@ class FakeGpu final : public Sensors {
 
 TEST(ExperimentTest, AllArmsDecodeTheSameTokensAndNoTimedTokenCopiesLogits) {
   FakeGpu gpu;
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
-  EXPECT_FALSE(outcome.one_at_a_time);
-  EXPECT_EQ(outcome.order, BalancedOrder(3, 4));
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(3));
+  EXPECT_FALSE(findings.one_at_a_time);
+  EXPECT_EQ(findings.order, BalancedOrder(3, 4));
   ASSERT_EQ(gpu.loads.size(), 6U);
   const std::vector<Token> script = gpu.loads[0].decoded;
   ASSERT_EQ(script.size(), 5U);
@@ -268,10 +268,10 @@ TEST(ExperimentTest, AllArmsDecodeTheSameTokensAndNoTimedTokenCopiesLogits) {
 TEST(ExperimentTest, ArmsThatDoNotFitTogetherAreLoadedAndWarmedUpInTurn) {
   FakeGpu gpu;
   gpu.arm_bytes = 60;
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(2));
-  EXPECT_TRUE(outcome.one_at_a_time);
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(2));
+  EXPECT_TRUE(findings.one_at_a_time);
   EXPECT_EQ(gpu.most_resident, 1);
-  ASSERT_THAT(outcome.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
+  ASSERT_THAT(findings.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
   std::vector<size_t> passes;
   for (const FakeGpu::Load& load : gpu.loads) passes.push_back(load.decoded.size() / 5);
   EXPECT_THAT(passes,
@@ -281,40 +281,40 @@ TEST(ExperimentTest, ArmsThatDoNotFitTogetherAreLoadedAndWarmedUpInTurn) {
 TEST(ExperimentTest, ALoadThatFailsBesideTheOthersIsTriedAlone) {
   FakeGpu gpu;
   gpu.room = 2;
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
-  EXPECT_TRUE(outcome.one_at_a_time);
-  EXPECT_EQ(outcome.arms.size(), 3U);
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(3));
+  EXPECT_TRUE(findings.one_at_a_time);
+  EXPECT_EQ(findings.arms.size(), 3U);
 }
 
 TEST(ExperimentTest, AnArmThatCannotLoadIsListedAndTheNextIsTheBaseline) {
   FakeGpu gpu;
   gpu.unloadable_arm = 1;
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
-  const Json report = gpu.Report(outcome);
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(3));
+  const Json report = gpu.Report(findings);
   EXPECT_EQ(report["skipped"].dump(), R"([{"name":"A","reason":"no room","failed":false}])");
   EXPECT_EQ(report["arms"][0]["name"], "B");
   EXPECT_THAT(report["warnings"].dump(), HasSubstr("compared with B"));
-  EXPECT_OK(CheckSound(outcome));
+  EXPECT_OK(CheckSound(findings));
 }
 
 TEST(ExperimentTest, AnArmThatFailsMidwayDoesNotCostTheOthersResults) {
   FakeGpu gpu;
   gpu.failing_arm = 2;
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(3));
-  EXPECT_EQ(outcome.arms[1].arm.name, "C");
-  EXPECT_THAT(outcome.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
-  EXPECT_EQ(ErrorOf(CheckSound(outcome)), "arm B failed: timed out");
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(3));
+  EXPECT_EQ(findings.arms[1].arm.name, "C");
+  EXPECT_THAT(findings.order, ElementsAre(0, 1, 1, 0, 1, 0, 0, 1));
+  EXPECT_EQ(ErrorOf(CheckSound(findings)), "arm B failed: timed out");
 }
 
 TEST(ExperimentTest, ClocksThatDifferBetweenArmsBringTheCommandThatPinsThem) {
   FakeGpu steady;
-  ASSERT_OK_AND_ASSIGN(const Outcome even, steady.Run(2));
+  ASSERT_OK_AND_ASSIGN(const Findings even, steady.Run(2));
   EXPECT_EQ(steady.Report(even)["warnings"].dump(), "[]");
 
   FakeGpu gpu;
   gpu.sm_mhz = {562, 875};
-  ASSERT_OK_AND_ASSIGN(const Outcome outcome, gpu.Run(2));
-  const Json report = gpu.Report(outcome);
+  ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(2));
+  const Json report = gpu.Report(findings);
   EXPECT_EQ(report["arms"][1]["rounds"][3]["sensors"][0]["sm_mhz"]["median"], 875);
   EXPECT_THAT(report["warnings"].dump(),
               AllOf(HasSubstr("4 of 4 rounds, by up to 56% (875 MHz under B against 562 MHz under A)"),
@@ -323,26 +323,26 @@ TEST(ExperimentTest, ClocksThatDifferBetweenArmsBringTheCommandThatPinsThem) {
 
 TEST(JudgementTest, RecommendsTheQuickestArmThatAgrees) {
   FakeGpu gpu;
-  ASSERT_OK_AND_ASSIGN(Outcome outcome, gpu.Run(3));
+  ASSERT_OK_AND_ASSIGN(Findings findings, gpu.Run(3));
   const auto set_times = [&](int arm, const std::vector<double>& medians) {
-    for (int round = 0; round < 4; ++round) outcome.arms[arm].turns[round].token_ms = {medians[round]};
+    for (int round = 0; round < 4; ++round) findings.arms[arm].turns[round].token_ms = {medians[round]};
   };
   set_times(0, {10, 20, 10, 20});
   set_times(1, {8, 16, 8, 16});
   set_times(2, {5, 10, 5, 10});
-  outcome.arms[1].arm.flags = "--scheme layer";
-  EXPECT_EQ(gpu.Report(outcome)["recommended"], "C");
+  findings.arms[1].arm.flags = "--scheme layer";
+  EXPECT_EQ(gpu.Report(findings)["recommended"], "C");
 
-  outcome.arms[2].divergences = {0, 1, 1};
-  outcome.arms[1].divergences = {0, 0, 1};  // One token's experts flipped.
-  Json report = gpu.Report(outcome);
+  findings.arms[2].divergences = {0, 1, 1};
+  findings.arms[1].divergences = {0, 0, 1};  // One token's experts flipped.
+  Json report = gpu.Report(findings);
   EXPECT_EQ(report["arms"][2]["verdict"], "faster");
   EXPECT_EQ(report["conclusion"],
             "B takes 20.0% less time per token than A (95% interval: 20.0% to 20.0%). Use:");
   EXPECT_EQ(report["flags"], "--scheme layer");
 
   set_times(1, {5, 22, 11, 18});
-  report = gpu.Report(outcome);
+  report = gpu.Report(findings);
   EXPECT_EQ(report["arms"][1]["verdict"], "no_difference");
   EXPECT_EQ(report["recommended"], "A");
   EXPECT_THAT(report["conclusion"].dump(), HasSubstr("cannot tell it from B"));
