@@ -28,7 +28,9 @@ if(TANDEM_HAS_CUDA AND TANDEM_BUNDLE_NVIDIA)
 else()
   list(APPEND search_path ${TANDEM_NVIDIA_DIRS})
 endif()
-set_target_properties(tandem PROPERTIES INSTALL_RPATH "${search_path}")
+# To change the path at installation, CMake would pad it with empty entries, which mean the current folder.
+set_target_properties(tandem PROPERTIES
+  INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
 
 if(TANDEM_BUNDLE_PREFIX)
   find_program(PATCHELF patchelf REQUIRED)

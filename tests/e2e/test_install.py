@@ -32,7 +32,10 @@ def test_the_installed_program_answers_as_the_built_one(tandem, prefix, tiny_mod
     command = ["run", tiny_model("qwen35moe"), *COUNT]
     assert installed(*command, cwd=tmp_path).stdout == tandem(*command).stdout != ""
     assert installed("--version").stdout == tandem("--version").stdout
-    assert str(ROOT) not in run("readelf", "--dynamic", installed.path).stdout
+    for program in (tandem, installed):
+        search_path = re.search(r"PATH\).*\[(.*)\]", run("readelf", "--dynamic", program.path).stdout)[1]
+        assert str(ROOT) not in search_path
+        assert "" not in search_path.split(":"), "libraries would be loaded from the current folder"
     for file in (prefix / "lib" / "cmake").rglob("*.cmake"):
         assert str(ROOT) not in file.read_text(), file
 
@@ -112,6 +115,7 @@ def link(output, source, *flags, version=None):
         ("GLIBC_2.31", "OWN_1", "$ORIGIN/../lib", "newer libown.so, for OWN_2"),
         ("GLIBC_2.31", "OWN_2", "$ORIGIN", "libown.so, which it would not find"),
         ("GLIBC_2.31", "OWN_2", "/opt:$ORIGIN/../lib", "in /opt, outside"),
+        ("GLIBC_2.31", "OWN_2", "$ORIGIN/../lib:", "in ., outside"),
     ],
 )
 def test_the_tarball_check_finds_what_an_old_system_lacks(tmp_path, glibc, bundled, search_path, fault):

@@ -28,8 +28,8 @@ def read_elf(path: Path) -> Elf:
     needs: dict[str, set[str]] = {name: set() for name in re.findall(r"\(NEEDED\).*\[(.*)\]", text)}
     for part in text.split(" File: ")[1:]:
         needs.setdefault(part.split()[0], set()).update(re.findall(r"Name: (\S+) +Flags", part))
-    folders = ":".join(re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", text)).split(":")
-    return Elf(list(filter(None, folders)), needs, set(re.findall(r"Cnt: \d+ +Name: (\S+)", text)))
+    folders = [f for path in re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", text) for f in path.split(":")]
+    return Elf(folders, needs, set(re.findall(r"Cnt: \d+ +Name: (\S+)", text)))
 
 
 def is_elf(path: Path) -> bool:
@@ -48,7 +48,7 @@ def faults_of(path: Path, bundle: dict[Path, Elf]) -> Iterator[str]:
         if folder.startswith("$ORIGIN"):
             folders.append(Path(folder.replace("$ORIGIN", str(path.parent))).resolve())
         else:
-            yield f"looks for libraries in {folder}, outside the tarball"
+            yield f"looks for libraries in {folder or '.'}, outside the tarball"
     for name, versions in bundle[path].needs.items():
         if GLIBC_LIBRARY.fullmatch(name):
             missing = {version for version in versions if not is_in_old_glibc(version)}
