@@ -208,14 +208,13 @@ TEST_F(TwoDevicesTest, EveryWeightTypeHeadSizeAndCacheFitsKepler) {
   recipe.experts = recipe.experts_used;
   recipe.expert_ffn = recipe.shared_ffn = 256;
   int index = 0;
-  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16, DType::kQ4_0, DType::kQ8_0, DType::kQ3_K,
-                           DType::kQ4_K, DType::kQ5_K, DType::kQ6_K}) {
-    recipe.types = {type};
+  for (const DTypeInfo& info : kDTypes) {
+    recipe.types = {info.type};
     recipe.head_dim = 32 << (index++ % 4);
     recipe.state_dim = std::min(recipe.head_dim, 128);
     const Checkpoint model = recipe.Build();
     for (const char* kv : {"f16", "f32", "q8_0"}) {
-      EXPECT_OK(Run(absl::StrCat("scheme=single kv=", kv), {}, model)) << InfoOf(type).name;
+      EXPECT_OK(Run(absl::StrCat("scheme=single kv=", kv), {}, model)) << info.name;
     }
   }
 }

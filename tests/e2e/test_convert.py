@@ -6,11 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
+from harness.llama_cpp import QUANTISED
 from harness.logits import EXACT_TOLERANCE, kl_divergence, random_ids
 from harness.tiny_gguf import ARCHITECTURES
-
-QUANTISED = ["Q8_0", "Q4_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q4_1", "Q5_0", "Q5_1"]
-QUANTISED += ["IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"]
 
 
 @pytest.fixture
@@ -58,7 +56,9 @@ def test_weight_error_of_trained_weights(convert, llama_cpp, smollm2, tmp_path, 
     source = convert(smollm2, "BF16")
     # Of this model's matrices, only ffn_down has rows of whole 256-weight blocks.
     flags = ["--tensor-type", f"ffn_down={kind}"]
-    theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", "Q8_0" if "K" in kind else kind, *flags)
+    if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] == 32:
+        flags.append("--pure")
+    theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", kind, *flags)
     compare_errors(tensors(source), convert(source, kind), theirs, kind)
 
 
@@ -106,7 +106,9 @@ def test_a_trained_model_answers_in_llama_cpp(convert, llama_cpp, smollm2):
     assert "Paris" in llama_cpp.run("llama-completion", "-m", convert(smollm2, "Q4_K"), *flags).stdout
 
 
-@pytest.mark.parametrize(("kind", "narrow"), [("Q3_K", "Q4_0"), ("IQ3_S", "Q4_0"), ("IQ4_XS", "IQ4_NL"), ("Q4_K", "Q8_0")])
+@pytest.mark.parametrize(
+    ("kind", "narrow"), [("Q3_K", "Q4_0"), ("IQ3_S", "Q4_0"), ("IQ4_XS", "IQ4_NL"), ("Q4_K", "Q8_0")]
+)
 def test_rows_that_are_not_whole_blocks_take_another_type(convert, tiny_model, kind, narrow):
     result = tensors(convert(tiny_model("llama", width=96, ffn=80), kind))
     names = ["blk.0.attn_output.weight", "blk.0.attn_q.weight", "blk.0.ffn_down.weight"]

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from harness.llama_cpp import QUANTISED
 from harness.logits import assert_exact, every_way, kl_divergence, random_ids
 from harness.tiny_gguf import ARCHITECTURES, shape_of
 
@@ -21,7 +22,7 @@ AWKWARD = {
 }
 
 # llama-quantize's name for a file, and the types that its matrices must then have.
-PURE = {kind: {kind} for kind in ["F16", "BF16", "Q8_0", "Q4_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]}
+PURE = {kind: {kind} for kind in ["F16", "BF16", *QUANTISED]}
 MIXED = {"Q3_K_M": {"Q3_K", "Q4_K", "Q5_K", "Q6_K"}, "Q4_K_M": {"Q4_K", "Q6_K"}}
 
 # Long enough that no few tokens decide a mean divergence.

@@ -99,6 +99,16 @@ std::vector<EngineCase> MakeCases() {
     m.layers = 3, m.width = 160, m.heads = 5, m.kv_heads = 1, m.head_dim = 32, m.ffn = 224,
     m.vocabulary = 263;
   }
+  {
+    EngineCase& test = add("qwen35moe", "code_books");  // As in popular files of the 35B.
+    test.model.types = {DType::kIQ3_XXS, DType::kIQ3_S, DType::kIQ4_XS, DType::kIQ4_NL, DType::kMXFP4};
+    test.model.experts = 4, test.model.experts_used = 2;
+  }
+  {
+    TinyModel& m = add("llama", "odd_row_bytes").model;  // Five blocks of MXFP4, cut between any two.
+    m.types = {DType::kMXFP4, DType::kQ4_1, DType::kQ5_0, DType::kQ5_1, DType::kQ2_K};
+    m.width = 160, m.heads = 5, m.kv_heads = 5, m.head_dim = 32, m.ffn = 512;
+  }
   const std::set<std::string> everywhere = {"llama_nine_heads",     "qwen2_one_kv_head",
                                             "qwen3_five_heads",     "qwen3moe_three_blocks",
                                             "qwen35_odd_key_heads", "qwen35moe_triple_value_heads"};

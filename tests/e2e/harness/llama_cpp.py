@@ -5,7 +5,14 @@ import json
 import os
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from harness.program import read_logits, run
+
+
+QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED += ["IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"]
 
 
 class LlamaCpp:
@@ -19,8 +26,27 @@ class LlamaCpp:
 
     def quantize(self, source, target, kind, *flags):
         """Writes `target` and returns it. Give "--pure" to have every matrix take `kind`."""
-        self.run("llama-quantize", *flags, source, target, kind, 1)
+        if kind == "IQ3_XXS":
+            flags = ["--imatrix", self._even_importance(source), *flags]
+        self.run("llama-quantize", *flags, source, target, "MXFP4_MOE" if kind == "MXFP4" else kind, 1)
         return target
+
+    def _even_importance(self, model):
+        """An importance matrix that favours no column, for the type that cannot be made without one."""
+        path = self._scratch / "importance.gguf"
+        writer = gguf.GGUFWriter(path, "imatrix")
+        writer.add_array("imatrix.datasets", ["none"])
+        writer.add_uint32("imatrix.chunk_count", 1)
+        writer.add_uint32("imatrix.chunk_size", 1)
+        for tensor in gguf.GGUFReader(model).tensors:
+            experts = tensor.shape[2] if len(tensor.shape) == 3 else 1
+            writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((experts, tensor.shape[0]), np.float32))
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((experts, 1), np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
 
     def expand(self, source, target):
         """Writes a copy of `source` with the same weights, exactly, as F32."""
