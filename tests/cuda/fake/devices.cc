@@ -110,6 +110,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
       {cudaDevAttrKernelExecTimeout, device == kDisplayCard ? 1 : 0},
       {cudaDevAttrManagedMemory, card.managedMemory},
       {cudaDevAttrConcurrentManagedAccess, card.concurrentManagedAccess},
+      {cudaDevAttrMemoryPoolsSupported, card.concurrentManagedAccess},
       {cudaDevAttrIsMultiGpuBoard, card.isMultiGpuBoard},
       {cudaDevAttrMultiGpuBoardGroupID, card.multiGpuBoardGroupID},
   };
@@ -152,6 +153,17 @@ cudaError_t cudaDeviceCanAccessPeer(int* possible, int device, int peer) {
   Call call(__func__);
   if (!call.IsDevice(device) || !call.IsDevice(peer)) return Call::Fail(cudaErrorInvalidDevice);
   *possible = call.state().OffersPeerAccess(device, peer) ? 1 : 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr attribute, int device, int peer) {
+  Call call(__func__);
+  if (!call.IsDevice(device) || !call.IsDevice(peer) || device == peer)
+    return Call::Fail(cudaErrorInvalidDevice);
+  if (attribute != cudaDevP2PAttrNativeAtomicSupported) {
+    call.Report(Fault::kBeyondKepler, "add a K80's value of peer attribute " + std::to_string(attribute));
+  }
+  *value = 0;
   return cudaSuccess;
 }
 

@@ -46,7 +46,7 @@ enum class Link : uint8_t {
 struct Hardware {
   Link link = Link::kBothWays;
   int boards = 1;
-  bool paging = false;            // The dies are Tesla P100s, and not K80s.
+  bool paging = false;            // The dies are Tesla P100s, which also have pools, and not K80s.
   bool display_has_code = false;  // Whether the build's kernels would run on the display card.
 };
 

@@ -119,6 +119,18 @@ Work Copy(Call& call, void* to, const void* from, size_t bytes) {
   return {call.name(), {{to, bytes}, {from, bytes}}, copy};
 }
 
+Work PeerCopy(Call& call, void* to, int to_device, const void* from, int from_device, size_t bytes) {
+  for (const auto& [address, device] : {std::pair<const void*, int>(to, to_device), {from, from_device}}) {
+    const Block* block = call.state().FindBlock(address);
+    if (block == nullptr || block->kind == Block::kPinned || block->device != device) {
+      call.Report(Fault::kWrongDevice, "an address is not in the memory of " + DeviceName(device));
+    }
+  }
+  Work work = Copy(call, to, from, bytes);
+  work.staged = true;
+  return work;
+}
+
 // Whole pages of zeros are given back instead of being written.
 void Fill(std::byte* begin, int value, size_t bytes) {
   std::byte* pages = AlignUp(begin, PageBytes());
@@ -214,17 +226,52 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                                 cudaStream_t stream) {
   Call call(__func__);
-  for (const auto& [address, device] : {std::pair<const void*, int>(to, to_device), {from, from_device}}) {
-    const Block* block = call.state().FindBlock(address);
-    if (block == nullptr || block->kind == Block::kPinned || block->device != device) {
-      call.Report(Fault::kWrongDevice, "an address is not in the memory of " + DeviceName(device));
-    }
-  }
+  Work work = PeerCopy(call, to, to_device, from, from_device, bytes);
   Stream& queue = call.UseStream(stream);
-  if (queue.capture) call.Report(Fault::kCapture, "it cannot be captured");
-  Work work = Copy(call, to, from, bytes);
-  work.staged = true;
-  return call.Queue(queue, std::move(work));
+  if (!queue.capture) return call.Queue(queue, std::move(work));
+  call.Report(Fault::kCapture, "it cannot be captured");
+  return Call::Fail(cudaErrorStreamCaptureUnsupported);
+}
+
+// It returns before the copy is done.
+cudaError_t cudaMemcpyPeer(void* to, int to_device, const void* from, int from_device, size_t bytes) {
+  Call call(__func__);
+  return call.Queue(call.UseStream(nullptr), PeerCopy(call, to, to_device, from, from_device, bytes));
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
+  Call call(__func__);
+  if (!call.state().hardware.paging) call.Report(Fault::kBeyondKepler, "the die has no pools");
+  call.Create<Pool>(pool, properties->location.id);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) { return Call(__func__).Destroy<Pool>(pool); }
+
+cudaError_t cudaMemPoolSetAccess(cudaMemPool_t opaque, const cudaMemAccessDesc* grants, size_t count) {
+  Call call(__func__);
+  Pool* pool = call.Find<Pool>(opaque);
+  for (size_t index = 0; pool != nullptr && index < count; ++index) {
+    const int device = grants[index].location.id;
+    if (!call.state().OffersPeerAccess(device, pool->device)) return Call::Fail(cudaErrorInvalidDevice);
+    pool->granted.insert(device);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** address, size_t bytes, cudaMemPool_t opaque, cudaStream_t stream) {
+  Call call(__func__);
+  call.UseStream(stream);
+  const Pool* pool = call.Use<Pool>(opaque);
+  const cudaError_t error = Allocate(call, Block::kDevice, address, bytes);
+  if (*address != nullptr) call.state().FindBlock(*address)->pool = pool;
+  return error;
+}
+
+cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+  Call call(__func__);
+  call.UseStream(stream);
+  return Free(call, address, /*pinned=*/false);
 }
 
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {

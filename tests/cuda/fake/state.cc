@@ -70,7 +70,12 @@ void State::Execute(Stream& stream, const Work& work) {
     const bool managed = block->kind == Block::kManaged;
     if (managed && std::count(history.begin(), history.end(), work.name) == 0) history.push_back(work.name);
     const bool anywhere = block->kind == Block::kPinned || (managed && hardware.paging);
-    if (!anywhere && block->device != stream.device) peers.insert(block->device);
+    if (anywhere || block->device == stream.device) continue;
+    if (block->pool == nullptr) {
+      peers.insert(block->device);
+    } else if (block->pool->granted.count(stream.device) == 0 && !work.staged) {
+      report(Fault::kNoPeerAccess, "uses a pool of " + DeviceName(block->device) + " without a grant");
+    }
   }
 
   for (const int peer : peers) {

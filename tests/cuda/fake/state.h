@@ -65,6 +65,11 @@ struct Graph : Handle {
   std::vector<Work> work;
 };
 
+struct Pool : Handle {
+  static constexpr char kKind[] = "memory pool";
+  std::set<int> granted;  // Other dies that may use its memory; enabling peer access does not count.
+};
+
 struct Block {
   enum Kind : uint8_t { kDevice, kManaged, kPinned };
   Kind kind = kDevice;
@@ -73,6 +78,7 @@ struct Block {
   size_t bytes = 0;
   std::byte* backing = nullptr;  // Equals `address` if the host may touch the block.
   bool alive = true;
+  const Pool* pool = nullptr;
   Clock uses;
   std::vector<std::string> history;
 
