@@ -14,3 +14,7 @@ tandem_test(fake_cuda SOURCES fake_test.cc LINKS fake_cuda specimens)
 tandem_test(two_devices SOURCES two_devices_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
   LINKS fake_cuda tandem_runtime tandem_convert tandem_test_support)
 target_compile_definitions(two_devices_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")
+
+tandem_test(fake_probe SOURCES probe_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
+  LINKS fake_cuda tandem_probe)
+target_compile_definitions(fake_probe_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")

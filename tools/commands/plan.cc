@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
 #include "runtime/dies.h"
 #include "runtime/plan/cost.h"
@@ -14,6 +15,7 @@
 #include "tools/commands/command.h"
 #include "tools/commands/destination.h"
 #include "tools/commands/model_flags.h"
+#include "tools/probe/saved_probe.h"
 #include "tools/report/provenance.h"
 
 namespace tandem {
@@ -79,7 +81,8 @@ std::string DescribeSplit(const Plan& plan) {
                                 MiB(arrangement.streaming->min_bytes));
 }
 
-std::string Describe(const Plan& plan, const Machine& machine, const Placement& placement) {
+std::string Describe(const Plan& plan, const Machine& machine, const Placement& placement,
+                     const std::vector<std::string>& assumptions) {
   const RunConfig& config = plan.config;
   std::string text = absl::StrFormat("%s, for %d tokens of context in chunks of %d\n%s\n%s\n",
                                      DescribeDies(AsEngineInfo(plan, machine)), config.context, config.chunk,
@@ -96,11 +99,11 @@ std::string Describe(const Plan& plan, const Machine& machine, const Placement& 
                         plan.fit.ok() ? "" : " if it did", plan.predicted_ms, 1000 / plan.predicted_ms,
                         plan.predicted_prefill_tokens_per_s,
                         std::min(kPredictedPromptTokens, config.context));
-  for (const std::string& line : Assumptions(machine, plan)) absl::StrAppend(&text, "  - ", line, "\n");
+  for (const std::string& line : assumptions) absl::StrAppend(&text, "  - ", line, "\n");
   return text;
 }
 
-void AddPlan(const Plan& plan, const Machine& machine, const Placement& placement, Json& report) {
+void AddPlan(const Plan& plan, const Placement& placement, Json& report) {
   for (int index = 0; index < placement.dies(); ++index) {
     const DiePlan& planned = plan.dies[index];
     const Range layers = placement.Layers(placement.StageOf(index));
@@ -124,7 +127,6 @@ void AddPlan(const Plan& plan, const Machine& machine, const Placement& placemen
   report["barriers_per_token"] = plan.barriers_per_token;
   report["predicted_ms"] = plan.predicted_ms;
   report["predicted_prefill_tokens_per_s"] = plan.predicted_prefill_tokens_per_s;
-  report["assumptions"] = Assumptions(machine, plan);
 }
 
 class PlanCommand final : public Command {
@@ -133,7 +135,8 @@ class PlanCommand final : public Command {
     return {"plan",
             "Show the split, the memory per die and the predicted speed, without loading the model",
             {"tandem plan model.gguf", "tandem plan model.gguf --profile k80 --scheme layer --ctx 32768",
-             "tandem plan model.gguf --profile k80 --dies cuda:0,1,2,3 --kv q8_0 --json plan.json"}};
+             "tandem plan model.gguf --profile k80 --dies cuda:0,1,2,3 --kv q8_0 --json plan.json",
+             "tandem plan model.gguf --probe probe.json"}};
   }
 
   void Declare(Flags& flags) override {
@@ -144,6 +147,8 @@ class PlanCommand final : public Command {
           if (k80_) return absl::OkStatus();
           return UsageError(absl::StrCat("--profile cannot be '", std::string(value), "'; give k80"));
         });
+    flags.Path("--probe", "Predict from what `tandem probe --json` measured; by default, for its dies",
+               &probe_path_);
     flags.Integer("--parallel", "Sequences at once. Default: 1", 1, RunConfig::kMaxSequences,
                   &model_.config.sequences);
     flags.Path("--json", "Save the plan; - prints it in place of the table", &json_path_);
@@ -152,15 +157,22 @@ class PlanCommand final : public Command {
 
   absl::Status Run() override {
     if (k80_) RETURN_IF_ERROR(NameProfileDies());
+    if (!probe_path_.empty()) RETURN_IF_ERROR(ReadProbe());
     if (!model_.chat_template.empty()) spdlog::warn("--chat-template has no effect on plan");
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
-    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {model_.model}));
+    ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {model_.model, probe_path_}));
     ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
     Dies dies;
     if (k80_) {
       dies.machine = K80Machine(model_.config.dies.devices);
+    } else if (ForProbedGpus()) {
+      dies.machine = probe_->Gpus();
     } else {
       ASSIGN_OR_RETURN(dies, OpenDies(spec, model_.config));
+    }
+    std::vector<std::string> assumptions;
+    if (probe_) {
+      ASSIGN_OR_RETURN(assumptions.emplace_back(), ApplyProbe(dies.machine));
     }
     ASSIGN_OR_RETURN(const Plan plan, MakePlan(spec, model_.config, dies.machine));
     for (const std::string& choice : plan.choices) spdlog::info("auto: {}", choice);
@@ -168,8 +180,11 @@ class PlanCommand final : public Command {
     const Placement placement(spec, plan.arrangement);
     Json report = StartReport("tandem.plan", model_.model, checkpoint, AsEngineInfo(plan, dies.machine));
     if (k80_) report["hardware"]["profile"] = "k80";
-    AddPlan(plan, dies.machine, placement, report);
-    RETURN_IF_ERROR(json.PrintBeside(Describe(plan, dies.machine, placement)));
+    if (probe_) report["probe"] = probe_path_;
+    AddPlan(plan, placement, report);
+    for (std::string& line : Assumptions(dies.machine, plan)) assumptions.push_back(std::move(line));
+    report["assumptions"] = assumptions;
+    RETURN_IF_ERROR(json.PrintBeside(Describe(plan, dies.machine, placement, assumptions)));
     RETURN_IF_ERROR(json.Write(ReportText(report)));
     RETURN_IF_ERROR(json.Commit());
     return plan.fit;
@@ -188,7 +203,40 @@ class PlanCommand final : public Command {
                                    "; list them as in --dies cuda:0,1,2,3, which need not be there"));
   }
 
+  absl::Status ReadProbe() {
+    ASSIGN_OR_RETURN(probe_, probe::SavedProbe::Read(probe_path_));
+    DieSelection& dies = model_.config.dies;
+    if (!dies.kind) {
+      dies = probe_->dies();
+      spdlog::info("auto: --dies {} (those of the probe)", ToString(dies));
+    }
+    if (dies.kind == probe_->dies().kind) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        absl::StrCat(probe_path_, " measured ", ToString(probe_->dies()), ", which says nothing about ",
+                     ToString(dies), "; probe such dies, or leave out ", k80_ ? "--profile" : "--dies"));
+  }
+
+  // Then the file describes the dies, and they need not be there.
+  bool ForProbedGpus() const {
+    return probe_ && probe_->dies().kind != DieKind::kCpu &&
+           ToString(probe_->dies()) == ToString(model_.config.dies);
+  }
+
+  // Returns a line that says what it has replaced.
+  absl::StatusOr<std::string> ApplyProbe(Machine& machine) const {
+    if (!probe_->Describes(machine.dies[0]))
+      spdlog::warn("{} was measured on other dies than {}", probe_path_, machine.dies[0].name);
+    const std::vector<std::string> measured =
+        probe_->ApplyTo(machine, model_.config.graphs, k80_ || ForProbedGpus());
+    if (!measured.empty())
+      return absl::StrCat("these are as measured in ", probe_path_, ": ", absl::StrJoin(measured, ", "));
+    return absl::FailedPreconditionError(
+        probe_path_ + " holds no figure that a plan uses; run tandem probe again, without --skip");
+  }
+
   ModelFlags model_;
+  std::string probe_path_;
+  std::optional<probe::SavedProbe> probe_;
   bool k80_ = false;
   std::string json_path_;
 };
