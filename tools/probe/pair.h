@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -80,7 +81,7 @@ class Pair {
 };
 
 // For dies that CreateCudaBackends made.
-absl::StatusOr<std::unique_ptr<Pair>> CreateGpuPair(const std::vector<Backend*>& dies,
-                                                    absl::Duration timeout);
+absl::StatusOr<std::unique_ptr<Pair>> CreateGpuPair(const std::vector<Backend*>& dies, absl::Duration timeout,
+                                                    const std::string& nccl_library);
 
 }  // namespace tandem::probe

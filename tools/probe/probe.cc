@@ -72,7 +72,7 @@ absl::StatusOr<std::unique_ptr<Subject>> OpenSubject(const ModelSpec& spec, RunC
     subject->pair = std::make_unique<Pair>(dies, timeout);
     RETURN_IF_ERROR(subject->pair->StartReaders(config.threads));
   } else {
-    ASSIGN_OR_RETURN(subject->pair, CreateGpuPair(dies, timeout));
+    ASSIGN_OR_RETURN(subject->pair, CreateGpuPair(dies, timeout, config.nccl_lib));
   }
   absl::Status& access = subject->dies.machine.peer_access;
   if (AvoidsPeerAccess(config)) access = absl::UnavailableError("--comm host leaves peer access off");

@@ -12,8 +12,8 @@ using cuda::ToStatus;
 
 class GpuPair final : public Pair, private Driver {
  public:
-  GpuPair(const std::vector<Backend*>& dies, absl::Duration timeout)
-      : Pair(dies, timeout), gpus_(cuda::AsDies(dies)) {}
+  GpuPair(const std::vector<Backend*>& dies, absl::Duration timeout, std::string nccl_library)
+      : Pair(dies, timeout), gpus_(cuda::AsDies(dies)), nccl_library_(std::move(nccl_library)) {}
 
   absl::Status Prepare() {
     for (int die = 0; die < 2; ++die) {
@@ -39,7 +39,7 @@ class GpuPair final : public Pair, private Driver {
 
   absl::StatusOr<Transports> Connect(Comm comm, const LinkShape& shape,
                                      const absl::Status& peer_access) override {
-    return CreateGpuTransports(comm, dies(), shape, peer_access, timeout());
+    return CreateGpuTransports(comm, dies(), shape, peer_access, timeout(), nccl_library_);
   }
 
   Driver* driver() override { return this; }
@@ -152,14 +152,15 @@ class GpuPair final : public Pair, private Driver {
   }
 
   const std::vector<cuda::Die*> gpus_;
+  const std::string nccl_library_;
   cuda::Event events_[2];
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Pair>> CreateGpuPair(const std::vector<Backend*>& dies,
-                                                    absl::Duration timeout) {
-  auto pair = std::make_unique<GpuPair>(dies, timeout);
+absl::StatusOr<std::unique_ptr<Pair>> CreateGpuPair(const std::vector<Backend*>& dies, absl::Duration timeout,
+                                                    const std::string& nccl_library) {
+  auto pair = std::make_unique<GpuPair>(dies, timeout, nccl_library);
   RETURN_IF_ERROR(pair->Prepare());
   return std::unique_ptr<Pair>(std::move(pair));
 }

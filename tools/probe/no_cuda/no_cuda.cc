@@ -5,7 +5,8 @@
 namespace tandem::probe {
 
 absl::StatusOr<std::unique_ptr<Pair>> CreateGpuPair(const std::vector<Backend*>& /*dies*/,
-                                                    absl::Duration /*timeout*/) {
+                                                    absl::Duration /*timeout*/,
+                                                    const std::string& /*nccl_library*/) {
   return ListGpus().status();
 }
 
