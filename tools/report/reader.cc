@@ -18,10 +18,8 @@ struct Format {
 };
 
 constexpr Format kFormats[] = {
-    {"tandem.run", 1, ViewRun},
-    {"tandem.ab", 1, ViewAb},
-    {"tandem.bench", 1, ViewBench},
-    {"tandem.plan", 1, ViewPlan},
+    {"tandem.run", 1, ViewRun},   {"tandem.ab", 1, ViewAb},       {"tandem.bench", 1, ViewBench},
+    {"tandem.plan", 1, ViewPlan}, {"tandem.probe", 1, ViewProbe},
 };
 
 constexpr char kPartitionWarning[] =
