@@ -3,10 +3,11 @@ tandem_library(base SOURCES base/*.cc
         absl::flat_hash_map absl::flat_hash_set absl::cleanup spdlog::spdlog Threads::Threads)
 tandem_library(quant SOURCES quant/*.cc LINKS tandem_base)
 add_subdirectory(cpu)
-# What a GPU needs in memory is plain arithmetic, so every build can plan for one.
-tandem_library(cuda_footprint SOURCES cuda/scratch.cc LINKS tandem_base)
+# What a GPU needs in memory and time is plain arithmetic, so every build can plan for one.
+tandem_library(cuda_footprint SOURCES cuda/scratch.cc cuda/workload.cc LINKS tandem_base)
 if(TANDEM_HAS_CUDA)
-  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu EXCEPT cuda/scratch.cc LINKS tandem_cuda_footprint)
+  tandem_library(cuda SOURCES cuda/*.cc cuda/*.cu EXCEPT cuda/scratch.cc cuda/workload.cc
+    LINKS tandem_cuda_footprint)
   target_link_libraries(tandem_cuda PRIVATE tandem_cudart ${CMAKE_DL_LIBS})
   # Its instances must round alike, so the compiler may not choose where to fuse a multiply and an add.
   set_source_files_properties(cuda/matvec.cu PROPERTIES COMPILE_OPTIONS -fmad=false)

@@ -18,9 +18,15 @@ struct DieInfo {
   int prefill_rows = 0;       // The prompt chunk that keeps it busy.
 
   // Rough rates from the die's attributes, for predictions.
-  double read_gb_per_s = 0;  // Of a matvec.
-  double launch_us = 0;      // Added by each op.
+  double read_gb_per_s = 0;
+  double launch_us = 0;  // Added by each kernel.
   double prefill_tflops = 0;
+  int multiprocessors = 0;  // Of a GPU, as are the rest.
+  double gigahertz = 0;
+  bool tensor_cores = false;  // Prefill uses them.
+
+  // Each multiprocessor has four schedulers. Kepler's can issue two at once, which is not counted on.
+  double instructions_per_us() const { return 4e3 * multiprocessors * gigahertz; }
 };
 
 }  // namespace tandem

@@ -1,13 +1,29 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
+#include "kernels/die_info.h"
 #include "kernels/ops.h"
 
 namespace tandem {
 
-// The memory that a kind of die needs. Pure arithmetic on shapes (no pointer in an op is read), so a
-// plan for a card can be made on a machine that has none.
+struct StepShape {
+  Phase phase = Phase::kDecode;
+  int rows = 1;
+  double depth = 1;  // The mean number of tokens that a row attends to.
+};
+
+// What one launch has to do.
+struct KernelWork {
+  double weight_bytes = 0;
+  double other_bytes = 0;
+  double instructions = 0;  // Of whole warps.
+  double flops = 0;         // Of a library's matrix product.
+};
+
+// The memory that a kind of die needs, and its work. Pure arithmetic on shapes (no pointer in an op is read),
+// so a plan for a card can be made on a machine that has none.
 class Footprint {
  public:
   virtual ~Footprint() = default;
@@ -20,6 +36,12 @@ class Footprint {
 
   // Size of Step::scratch that is enough for `op` at up to `rows` rows.
   virtual size_t ScratchBytes(const Op& op, Phase phase, int rows) const = 0;
+
+  // The launches that `op` takes on `die`. Empty: one, which does no more than the op's arithmetic.
+  virtual std::vector<KernelWork> Kernels(const Op& /*op*/, const StepShape& /*step*/,
+                                          const DieInfo& /*die*/) const {
+    return {};
+  }
 };
 
 }  // namespace tandem

@@ -73,7 +73,7 @@ absl::Status RequirePeers(int device, const std::vector<int>& devices) {
 }
 
 // One of `sharers` dies of `sms` multiprocessors on the current device. `name` is left to the caller.
-absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers) {
+absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Math math) {
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free_bytes, &total_bytes));
@@ -97,12 +97,16 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers) {
   // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
   info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;
 
-  // The matvec is bound by memory, or by unpacking about 13 bytes per multiprocessor and clock.
-  const double gigacycles = sms * (kilohertz / 1e6);
+  // A multiprocessor draws about 40 bytes a clock, and cuBLAS gets about 300 multiply-adds from its tensor
+  // cores, or 65 without them.
+  info.multiprocessors = sms;
+  info.gigahertz = kilohertz / 1e6;
+  info.tensor_cores = gpu.capability >= 80 && math == Math::kFast;
+  const double gigacycles = sms * info.gigahertz;
   const double memory_gb_per_s = 2 * (memory_kilohertz / 1e6) * bus_bits / 8;
-  info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 13 * gigacycles);
+  info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 40 * gigacycles);
   info.launch_us = 5;
-  info.prefill_tflops = gigacycles * (gpu.capability >= 80 ? 0.3 : 0.13);
+  info.prefill_tflops = gigacycles * (info.tensor_cores ? 0.6 : 0.13);
   return info;
 }
 
@@ -144,7 +148,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
     } else {
       ASSIGN_OR_RETURN(streams.emplace_back(), cuda::CreateStream(device));
     }
-    ASSIGN_OR_RETURN(DieInfo info, Measure(gpu, streams[0].sms, streams.size()));
+    ASSIGN_OR_RETURN(DieInfo info, Measure(gpu, streams[0].sms, streams.size(), options.math));
     if (options.managed && !info.can_page) RETURN_IF_ERROR(RequirePeers(device, options.devices));
     info.kind = options.partition ? DieKind::kPartition : DieKind::kCuda;
     for (cuda::DieStream& stream : streams) {

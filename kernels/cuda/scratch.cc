@@ -1,5 +1,7 @@
 #include "kernels/cuda/scratch.h"
 
+#include "kernels/cuda/workload.h"
+
 namespace tandem::cuda {
 namespace {
 
@@ -28,6 +30,10 @@ class DeviceFootprint final : public Footprint {
     if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return SizeOf<ExpertsUpScratch>(*up, rows);
     if (const auto* down = std::get_if<ExpertsDownOp>(&op)) return SizeOf<ExpertsDownScratch>(*down, rows);
     return 0;
+  }
+
+  std::vector<KernelWork> Kernels(const Op& op, const StepShape& step, const DieInfo& die) const override {
+    return WorkloadOf(op, step, die);
   }
 
  private:

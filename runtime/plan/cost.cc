@@ -29,7 +29,7 @@ double PartitionBarrierUs(Comm comm) {
     case Comm::kCopy:
       return 23;
     case Comm::kHost:
-      return 27;
+      return 4;
     default:
       return 1.6;
   }
@@ -93,44 +93,54 @@ std::vector<Regions<std::byte*>> MarkedAddresses(int dies) {
   return addresses;
 }
 
-// What an op does in a step of some rows.
-struct Work {
-  double weight_bytes = 0;
-  double state_bytes = 0;
-  double flops = 0;
-  uintptr_t weights = 0;  // The address of its first matrix.
+// The address of the op's first matrix, or 0.
+uintptr_t WeightAddress(const Op& op) {
+  const auto first = [](std::initializer_list<Matrix> matrices) -> uintptr_t {
+    for (const Matrix& matrix : matrices) {
+      if (matrix.rows != 0 && matrix.cols != 0) return reinterpret_cast<uintptr_t>(matrix.data);
+    }
+    return 0;
+  };
+  if (const auto* project = std::get_if<ProjectOp>(&op)) return first({project->targets[0].matrix});
+  if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return first({up->gate, up->shared_gate});
+  if (const auto* down = std::get_if<ExpertsDownOp>(&op)) return first({down->down, down->shared_down});
+  return 0;
+}
 
+// An op on a die that does not list its kernels. Only prefill is taken to be bound by arithmetic.
+KernelWork PlainWork(const Op& op, const StepShape& step) {
+  KernelWork work;
   // A row uses `used` of the matrix's experts, and a step reads each expert once at most.
-  void Add(const Matrix& matrix, int rows, int used = 1) {
-    if (matrix.rows == 0 || matrix.cols == 0) return;
-    if (weights == 0) weights = reinterpret_cast<uintptr_t>(matrix.data);
-    weight_bytes += static_cast<double>(RowBytes(matrix.type, matrix.cols)) * matrix.rows *
-                    std::min(matrix.count, rows * used);
-    flops += 2.0 * matrix.rows * matrix.cols * rows * used;
-  }
-};
-
-// `depth` is the mean number of tokens that a row attends to.
-Work WorkOf(const Op& op, int rows, double depth) {
-  Work work;
+  const auto add = [&](const Matrix& matrix, int used) {
+    work.weight_bytes += static_cast<double>(RowBytes(matrix.type, matrix.cols)) * matrix.rows_in_range() *
+                         std::min(matrix.count, step.rows * used);
+    work.flops += 2.0 * matrix.rows * matrix.cols * step.rows * used;
+  };
   if (const auto* project = std::get_if<ProjectOp>(&op)) {
-    for (int i = 0; i < project->target_count; ++i) work.Add(project->targets[i].matrix, rows);
+    for (int i = 0; i < project->target_count; ++i) add(project->targets[i].matrix, 1);
   } else if (const auto* up = std::get_if<ExpertsUpOp>(&op)) {
-    for (const Matrix* routed : {&up->gate, &up->up}) work.Add(*routed, rows, up->used);
-    for (const Matrix* shared : {&up->shared_gate, &up->shared_up}) work.Add(*shared, rows);
+    for (const Matrix* routed : {&up->gate, &up->up}) add(*routed, up->used);
+    for (const Matrix* shared : {&up->shared_gate, &up->shared_up}) add(*shared, 1);
   } else if (const auto* down = std::get_if<ExpertsDownOp>(&op)) {
-    work.Add(down->down, rows, down->used);
-    work.Add(down->shared_down, rows);
+    add(down->down, down->used);
+    add(down->shared_down, 1);
   } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-    work.flops = 4 * depth * attention->heads * attention->head_dim * rows;
+    work.flops = 4 * step.depth * attention->heads * attention->head_dim * step.rows;
   } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
     const double state = static_cast<double>(delta->value_heads) * delta->head_dim * delta->head_dim;
-    work.state_bytes = 2 * sizeof(float) * state;  // Read and written.
-    work.flops = 7 * state * rows;                 // A decay, and three multiply-adds.
+    work.other_bytes = 2 * sizeof(float) * state;  // Read and written.
+    work.flops = 7 * state * step.rows;            // A decay, and three multiply-adds.
   } else if (const auto* candidates = std::get_if<CandidatesOp>(&op)) {
-    work.state_bytes = sizeof(float) * static_cast<double>(candidates->width);
+    work.other_bytes = sizeof(float) * static_cast<double>(candidates->width);
   }
+  if (step.phase == Phase::kDecode) work.flops = 0;
   return work;
+}
+
+std::vector<KernelWork> KernelsOf(const Machine& machine, int die, const Op& op, const StepShape& step) {
+  std::vector<KernelWork> kernels = machine.footprint->Kernels(op, step, machine.dies[die]);
+  if (kernels.empty()) kernels.push_back(PlainWork(op, step));
+  return kernels;
 }
 
 // A point in a step: when it is reached, and after how many exchanges in a row.
@@ -202,7 +212,7 @@ class Timeline {
       die.now.WaitFor(messages.front());
       messages.pop_front();
     } else {
-      die.now.us += launch_us + ComputeUs(index, *op);
+      die.now.us += ComputeUs(index, *op);
     }
     ++die.next;
     return true;
@@ -237,12 +247,16 @@ class Timeline {
 
   double ComputeUs(int index, const Op& op) const {
     const DieInfo& die = machine_.dies[index];
-    const Work work = WorkOf(op, rows_, depth_);
-    const double weight_bytes =
-        phase_ == Phase::kDecode ? static_cast<double>(WeightBytes(op)) : work.weight_bytes;
-    const double read_us =
-        ReadUs(weight_bytes, WeightGbPerS(index, work.weights)) + ReadUs(work.state_bytes, die.read_gb_per_s);
-    return phase_ == Phase::kDecode ? read_us : std::max(read_us, work.flops / die.prefill_tflops / 1e6);
+    const double weight_gb_per_s = WeightGbPerS(index, WeightAddress(op));
+    double us = 0;
+    for (const KernelWork& work : KernelsOf(machine_, index, op, {phase_, rows_, depth_})) {
+      const double read_us =
+          ReadUs(work.weight_bytes, weight_gb_per_s) + ReadUs(work.other_bytes, die.read_gb_per_s);
+      const double issue_us =
+          die.instructions_per_us() > 0 ? work.instructions / die.instructions_per_us() : 0;
+      us += die.launch_us + std::max({read_us, issue_us, work.flops / die.prefill_tflops / 1e6});
+    }
+    return us;
   }
 
   double WeightGbPerS(int index, uintptr_t address) const {
@@ -271,8 +285,17 @@ void Predict(const ModelSpec& spec, const Machine& machine, Plan& plan) {
   const std::vector<Program> programs =
       Lower(spec, placement, plan.capacity, *machine.footprint, MarkedAddresses(placement.dies()));
   plan.bytes_per_token = 0;
-  for (const Program& program : programs) {
-    for (const Op& op : program.decode) plan.bytes_per_token += WeightBytes(op);
+  plan.kernels_per_token = 0;
+  plan.instructions_per_token = 0;
+  for (int die = 0; die < placement.dies(); ++die) {
+    for (const Op& op : programs[die].decode) {
+      if (IsExchange(op)) continue;
+      plan.bytes_per_token += WeightBytes(op);
+      for (const KernelWork& work : KernelsOf(machine, die, op, {})) {
+        ++plan.kernels_per_token;
+        plan.instructions_per_token += work.instructions;
+      }
+    }
   }
   const Moment token = Timeline(machine, plan, programs, Phase::kDecode, 1, 1).End();
   plan.barriers_per_token = token.barriers;
@@ -291,9 +314,19 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
   for (size_t index = 0; index < plan.dies.size(); ++index) {
     const DieInfo& die = machine.dies[index];
     std::string line =
-        absl::StrFormat("a die reads %.4g GB/s, takes %.3g us per op, and does %.3g TFLOP/s in prefill",
+        absl::StrFormat("a die reads %.4g GB/s, takes %.3g us per kernel, and does %.3g TFLOP/s in prefill",
                         die.read_gb_per_s, die.launch_us, die.prefill_tflops);
+    if (die.multiprocessors > 0) {
+      absl::StrAppendFormat(&line, "; its %d multiprocessors each issue 4 instructions a clock at %.0f MHz",
+                            die.multiprocessors, die.gigahertz * 1e3);
+    }
     if (std::find(lines.begin(), lines.end(), line) == lines.end()) lines.push_back(std::move(line));
+  }
+  if (plan.instructions_per_token > 0) {
+    lines.push_back(
+        absl::StrFormat("a kernel takes the longer of its reads and its instructions; over all dies, a token "
+                        "has %d kernels and %.0f million instructions",
+                        plan.kernels_per_token, plan.instructions_per_token / 1e6));
   }
   const DieInfo& die = machine.dies[0];
   if (!plan.comms.empty()) {

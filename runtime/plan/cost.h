@@ -1,5 +1,5 @@
-// Predicts a plan's speed from the bytes, ops and barriers on its critical path. docs/planning.md has the
-// assumptions and their sources.
+// Predicts a plan's speed from the bytes, instructions, launches and barriers on its critical path.
+// docs/planning.md has the assumptions and their sources.
 #pragma once
 
 #include <string>

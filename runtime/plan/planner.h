@@ -48,6 +48,8 @@ struct Plan {
 
   absl::Status fit;  // kResourceExhausted, with the bytes needed and the largest --ctx that fits, or OK.
   size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
+  int kernels_per_token = 0;   // Likewise, without exchanges.
+  double instructions_per_token = 0;
   int barriers_per_token = 0;
   double predicted_ms = 0;
   double predicted_prefill_tokens_per_s = 0;

@@ -19,6 +19,8 @@ Machine K80Machine(const std::vector<int>& devices) {
     die.read_gb_per_s = 150;
     die.launch_us = 5;
     die.prefill_tflops = 1.5;
+    die.multiprocessors = 13;
+    die.gigahertz = 0.745;
   }
   return machine;
 }

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "runtime/engine.h"
+#include "runtime/plan/profiles.h"
 #include "tests/cuda/fake/machine.h"
 #include "tests/runtime/flags.h"
 #include "tests/support/status_matchers.h"
@@ -108,6 +109,7 @@ class TwoDevicesTest : public testing::Test {
   std::vector<fake::Violation> violations_;
   EngineInfo info_;
   std::map<int, size_t> allocated_;  // By ordinal, after start-up.
+  int token_launches_ = 0;  // On the first die.
   int late_allocations_ = 0;
   int late_lost_copies_ = 0;
 
@@ -127,6 +129,9 @@ class TwoDevicesTest : public testing::Test {
       RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{0, 5}}, candidates).status(); }));
       RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{1, 6}, {0, 7}}, candidates).status(); }));
     }
+    const int launches = machine_->Launches(1);
+    RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{0, 5}}, 1).status(); }));
+    token_launches_ = machine_->Launches(1) - launches;
     late_allocations_ = machine_->Allocations() - early_allocations;
     late_lost_copies_ = machine_->LostCopies() - early_lost_copies;
     return absl::OkStatus();
@@ -200,6 +205,13 @@ TEST_F(TwoDevicesTest, LaunchesAtThe35BsShapesFitKepler) {
   for (const char* flags : {"scheme=tp kv=q8_0", "scheme=stream stream-share=0.1"}) {
     EXPECT_OK(Run(absl::StrCat("ctx=32768 ", flags), {}, model)) << flags;
   }
+}
+
+TEST_F(TwoDevicesTest, TheCostModelCountsTheLaunchesThatAreMade) {
+  const Checkpoint model = RealShapes(/*layers=*/4, DType::kQ3_K);
+  ASSERT_OK(Run("scheme=tp comm=peer", {}, model));
+  const Plan plan = MakePlan(DescribeModel(model).value(), info_.config, K80Machine({1, 2})).value();
+  EXPECT_EQ(plan.kernels_per_token, 2 * token_launches_);
 }
 
 // Each has kernels of its own, with their own registers and shared memory.

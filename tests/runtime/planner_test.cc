@@ -368,14 +368,42 @@ TEST_F(PlannerTest, SequencesOnAutoAreFourOrAsManyAsSpareMemoryHolds) {
   EXPECT_LT(one.config.context, 32768);
 }
 
-TEST_F(PlannerTest, PredictsFromBytesOpsAndBarriers) {
+TEST_F(PlannerTest, AKernelTakesTheLongerOfItsBytesAndItsInstructions) {
+  const auto plan_with = [&](double gb_per_s, double gigahertz, double launch_us) {
+    for (DieInfo& die : machine_.dies) {
+      die.free_bytes = 24000 * kMiB;
+      die.read_gb_per_s = gb_per_s;
+      die.gigahertz = gigahertz;
+      die.launch_us = launch_us;
+    }
+    return PlanOf("scheme=single");
+  };
+  const Plan launches = plan_with(1e15, 1e15, 5);
+  EXPECT_EQ(launches.kernels_per_token, 30 * 6 + 10 * 8 + 3);
+  EXPECT_NEAR(launches.predicted_ms, launches.kernels_per_token * 0.005, 1e-6);
+
+  const double reads = plan_with(150, 1e15, 0).predicted_ms;
+  const double state = 30.0 * 2 * 32 * 128 * 128 * sizeof(float);
+  const double least = (static_cast<double>(launches.bytes_per_token) + state) / 150e6;
+  EXPECT_THAT(reads, AllOf(testing::Gt(least), testing::Lt(1.03 * least)));
+
+  // The quantised weights of a token, at 2.6 instructions each, in warps of 32.
+  const double issue = plan_with(1e15, 0.745, 0).predicted_ms;
+  const double loops = 2.92e9 * 2.6 / 32 / (13 * 4 * 745e3);
+  EXPECT_THAT(issue, AllOf(testing::Gt(loops), testing::Lt(1.4 * loops)));
+  EXPECT_THAT(plan_with(150, 0.745, 0).predicted_ms,
+              AllOf(testing::Ge(std::max(reads, issue)), testing::Lt(reads + issue)));
+}
+
+TEST_F(PlannerTest, TheK80IsPredictedToMeetItsGoals) {
+  const Plan plan = PlanOf("scheme=tp");
+  EXPECT_LE(plan.predicted_ms, 8);
+  EXPECT_GE(plan.predicted_prefill_tokens_per_s, 400);
+}
+
+TEST_F(PlannerTest, PredictsExchanges) {
   machine_.dies[0].free_bytes = 24000 * kMiB;
   const Plan single = PlanOf("scheme=single");
-  const double state_and_logits = (30.0 * 2 * 32 * 128 * 128 + 248320) * sizeof(float);
-  const int ops = 40 * 6 + 2;
-  EXPECT_NEAR(single.predicted_ms,
-              (static_cast<double>(single.bytes_per_token) + state_and_logits) / 150e6 + ops * 0.005, 1e-9);
-
   // One message more: a launch, a barrier, and 8 KB at 10 GB/s.
   const Plan layer = PlanOf("scheme=layer layer-split=1,1");
   EXPECT_NEAR(layer.predicted_ms - single.predicted_ms, 0.005 + 0.010 + 8192 / 10e6, 1e-9);
@@ -413,7 +441,9 @@ TEST_F(PlannerTest, PrefillDecidesWhereDecodeIsAboutEqual) {
   // Over a link as fast as memory, stream shares out even the routers; but its prefill runs on one die.
   for (DieInfo& die : machine_.dies) die.read_gb_per_s = 1e-3;
   TinyModel model("qwen3moe");
-  model.experts = model.expert_ffn = 64;
+  model.experts = 64;
+  model.width = model.head_dim = 256;  // Whole slabs on each die.
+  model.expert_ffn = 512;
   const ModelSpec spec = DescribeModel(model.Build()).value();
   ASSERT_LT(Try("scheme=stream", spec)->predicted_ms, Try("scheme=tp", spec)->predicted_ms);
   ASSERT_OK_AND_ASSIGN(const Plan plan, Try("", spec));

@@ -124,6 +124,7 @@ void AddPlan(const Plan& plan, const Placement& placement, Json& report) {
     report["streaming"] = {{"share", streaming->share}, {"min_bytes", streaming->min_bytes}};
   }
   report["bytes_per_token"] = plan.bytes_per_token;
+  report["kernels_per_token"] = plan.kernels_per_token;
   report["barriers_per_token"] = plan.barriers_per_token;
   report["predicted_ms"] = plan.predicted_ms;
   report["predicted_prefill_tokens_per_s"] = plan.predicted_prefill_tokens_per_s;

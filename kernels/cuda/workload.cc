@@ -1,0 +1,234 @@
+// Instructions are per warp, counted in the sm_37 machine code of CUDA 11.8. Newer cards' differ by a few
+// percent.
+#include "kernels/cuda/workload.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+#include "kernels/cuda/scratch.h"
+
+namespace tandem::cuda {
+namespace {
+
+// For one slab. tools/checks/machine_code.py compares the first figure with the K80 build's.
+struct TypeCounts {
+  DType type;
+  int multiply;  // In the matvec's loop.
+  int expand;    // To floats, in prefill.
+};
+constexpr TypeCounts kTypeCounts[] = {
+    {DType::kF32, 360, 231},     {DType::kF16, 490, 357},     {DType::kBF16, 490, 357},
+    {DType::kQ4_0, 322, 525},    {DType::kQ4_1, 330, 525},    {DType::kQ5_0, 335, 539},
+    {DType::kQ5_1, 343, 539},    {DType::kQ8_0, 342, 546},    {DType::kQ2_K, 369, 581},
+    {DType::kQ3_K, 332, 546},    {DType::kQ4_K, 356, 568},    {DType::kQ5_K, 369, 574},
+    {DType::kQ6_K, 337, 553},    {DType::kIQ3_XXS, 578, 882}, {DType::kIQ3_S, 539, 847},
+    {DType::kIQ4_XS, 496, 1043}, {DType::kIQ4_NL, 482, 1043}, {DType::kMXFP4, 501, 1057},
+};
+static_assert(std::size(kTypeCounts) == std::size(kDTypes));
+
+// Around the matvec's loop.
+constexpr int kWarpsPerBlock = 16;
+constexpr int kBlocksPerSm = 3;
+constexpr int kEveryWarp = 200;  // Entry, dispatch and exit.
+constexpr int kListItems = 130;  // For 32 slabs.
+constexpr int kWriteRows = 200;  // For two tiles.
+constexpr int kStageSlab = 110;  // And as many again for a gate.
+constexpr int kChoose = 600;
+
+// Prefill's experts take 16 tokens per pass over a slab, in groups of 8.
+constexpr int kExpertPass = 180;  // Besides expanding.
+constexpr int kExpertGroup = 1152;
+constexpr int kExpertWarp = 350;
+
+constexpr int kDeltaDecodeWarp = 847;
+constexpr int kDeltaPrefillChunk = 9 * 568 + 16 * 63 + 8 * 16 * 123;  // A block: 32 rows, 16 tokens.
+constexpr int kPrepareHead = 770;
+constexpr int kJoinWarp = 603;
+
+constexpr double kFloat = sizeof(float);
+
+TypeCounts CountsOf(DType type) {
+  return *std::find_if(std::begin(kTypeCounts), std::end(kTypeCounts),
+                       [&](const TypeCounts& counts) { return counts.type == type; });
+}
+
+double Slabs(const Matrix& matrix) { return CeilDiv(matrix.rows_in_range(), kSlabRows) * SlabCount(matrix); }
+double Bytes(const Matrix& matrix) { return Slabs(matrix) * static_cast<double>(SlabBytes(matrix.type)); }
+
+class Workload {
+ public:
+  Workload(const StepShape& step, const DieInfo& die) : step_(step), die_(die), rows_(step.rows) {}
+
+  std::vector<KernelWork> kernels;
+
+  void Add(const ProjectOp& op) {
+    const int cols = op.targets[0].matrix.cols;
+    if (UsesMatVec(step_.phase, step_.rows)) {
+      AddMatVec(op.input.kind, SlabCount(op.targets[0].matrix));
+      for (int i = 0; i < op.target_count; ++i) AddToMatVec(op.targets[i].matrix, 1);
+      return;
+    }
+    AddInput(op.input.kind, cols);
+    for (int i = 0; i < op.target_count; ++i) {
+      if (op.targets[i].bias != nullptr) AddElementWise(op.targets[i].matrix.rows);
+      AddDense(op.targets[i].matrix);
+    }
+  }
+
+  void Add(const ExpertsUpOp& op) {
+    const int cols = std::max(op.gate.cols, op.shared_gate.cols);
+    if (UsesMatVec(step_.phase, step_.rows)) {
+      AddMatVec(op.input.kind, CeilDiv(cols, kSlabCols));
+      kernels.back().instructions += Blocks() * 2 * kChoose;
+      for (const Matrix* routed : {&op.gate, &op.up}) AddToMatVec(*routed, op.used);
+      for (const Matrix* shared : {&op.shared_gate, &op.shared_up}) AddToMatVec(*shared, 1);
+      return;
+    }
+    AddInput(op.input.kind, cols);
+    kernels.push_back({0, rows_ * op.gate.count * kFloat, rows_ * kChoose});
+    if (op.gate.rows > 0) AddElementWise(4.0 * op.used);  // The sort.
+    for (const Matrix* routed : {&op.gate, &op.up}) AddRouted(*routed, op.used);
+    for (const Matrix* shared : {&op.shared_gate, &op.shared_up}) AddDense(*shared);
+  }
+
+  void Add(const ExpertsDownOp& op) {
+    const int routed_slabs = op.used * SlabCount(op.down);
+    if (UsesMatVec(step_.phase, step_.rows)) {
+      const bool apart = op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type;
+      AddMatVec(Input::kSwiGlu, routed_slabs + (apart ? 0 : SlabCount(op.shared_down)));
+      AddToMatVec(op.down, op.used);
+      if (apart) AddMatVec(Input::kSwiGlu, SlabCount(op.shared_down));
+      AddToMatVec(op.shared_down, 1);
+      return;
+    }
+    if (op.down.cols > 0) {
+      AddInput(Input::kSwiGlu, op.used * op.down.cols);
+      AddElementWise(4.0 * op.used);
+      AddRouted(op.down, op.used);
+    }
+    if (op.shared_down.cols > 0) {
+      AddInput(Input::kSwiGlu, op.shared_down.cols);
+      AddDense(op.shared_down);
+    }
+    AddElementWise((op.used + 3.0) * op.down.rows);
+  }
+
+  void Add(const AttentionOp& op) {
+    const double heads = op.heads + op.kv_heads;
+    kernels.push_back(
+        {0, rows_ * (heads + op.kv_heads) * 2 * op.head_dim * kFloat, rows_ * heads * kPrepareHead});
+
+    // A warp takes eight queries of one KV head, four keys at a time.
+    const int dims = op.head_dim <= 64 ? 2 : (op.head_dim <= 128 ? 4 : 8);
+    const int run_rows = step_.phase == Phase::kPrefill ? step_.rows : 1;
+    const double groups =
+        rows_ / run_rows * op.kv_heads *
+        CeilDiv(run_rows * std::min(op.group_size, op.heads), AttentionScratch::kQueriesPerWarp);
+    const double splits = std::max(1.0, std::floor(8 * die_.multiprocessors / groups));
+    const double warps = groups * std::min(splits, std::ceil(step_.depth / 8));
+    const double cache_bytes = 2.0 * static_cast<double>(RowBytes(op.cache_type, op.head_dim)) * op.kv_heads *
+                               step_.depth * rows_ / run_rows;
+    kernels.push_back({0, cache_bytes + 3 * rows_ * op.heads * op.head_dim * kFloat,
+                       groups * std::ceil(step_.depth / 4) * (270 + 93 * dims) + warps * (720 + 99 * dims)});
+    if (splits == 1) return;
+    kernels.push_back({0, warps * AttentionScratch::kQueriesPerWarp * op.head_dim * kFloat,
+                       rows_ * op.heads * CeilDiv(op.head_dim, 32) * 8 * kJoinWarp});
+  }
+
+  void Add(const DeltaOp& op) {
+    const double state_bytes = 2.0 * op.value_heads * op.head_dim * op.head_dim * kFloat;
+    const double row_bytes = (op.channels() + op.value_heads * op.head_dim) * kFloat;
+    if (step_.phase == Phase::kDecode) {
+      kernels.push_back({0, rows_ * (state_bytes + row_bytes + 2.0 * op.taps * op.channels() * kFloat),
+                         rows_ * op.value_heads * kWarpsPerBlock * kDeltaDecodeWarp});
+      return;
+    }
+    const double blocks = op.value_heads * CeilDiv(op.head_dim, 32);
+    kernels.push_back(
+        {0, state_bytes + rows_ * row_bytes, blocks * CeilDiv(step_.rows, 16) * kDeltaPrefillChunk});
+    kernels.push_back({0, 2.0 * op.taps * op.channels() * kFloat});
+  }
+
+  void Add(const CandidatesOp& op) {
+    AddElementWise(op.width);
+    AddElementWise(CandidatesScratch::kSegments);
+  }
+
+  void Add(const ClearOp& op) { AddElementWise(op.width); }
+
+  template <typename Exchange>
+  void Add(const Exchange& /*op*/) {}
+
+ private:
+  double Blocks() const { return die_.multiprocessors * kBlocksPerSm; }
+
+  // The cost of sharing a read among rows is not modelled: each row counts in full.
+  void AddMatVec(Input::Kind kind, int input_slabs) {
+    const int gated = kind == Input::kSwiGlu || kind == Input::kGatedHeadNorm ? 2 : 1;
+    kernels.push_back({0, rows_ * input_slabs * kSlabCols * 2 * kFloat,
+                       Blocks() * (kWarpsPerBlock * kEveryWarp + input_slabs * gated * kStageSlab)});
+  }
+
+  void AddToMatVec(const Matrix& matrix, int copies) {
+    const double times = rows_ * copies;
+    KernelWork& work = kernels.back();
+    work.weight_bytes += times * Bytes(matrix);
+    work.other_bytes += times * matrix.rows_in_range() * kFloat;
+    work.instructions += times * (Slabs(matrix) * (CountsOf(matrix.type).multiply + kListItems / 32.0) +
+                                  matrix.rows_in_range() / 32.0 * kWriteRows);
+  }
+
+  // A kernel that moves so many floats for each row.
+  void AddElementWise(double floats) { kernels.push_back({0, rows_ * floats * kFloat}); }
+
+  void AddInput(Input::Kind kind, int cols) {
+    if (kind != Input::kPlain) AddElementWise(3.0 * cols);
+  }
+
+  void AddDense(const Matrix& matrix) {
+    if (matrix.rows == 0 || matrix.cols == 0) return;
+    const bool expands = matrix.type != DType::kF32;
+    const int pieces = expands ? CeilDiv(matrix.rows, ExpandedRows(matrix)) : 1;
+    const double weights = static_cast<double>(matrix.rows) * matrix.cols / pieces;
+    const double activations = rows_ * (matrix.cols + static_cast<double>(matrix.rows) / pieces) * kFloat;
+    for (int piece = 0; piece < pieces; ++piece) {
+      if (expands) {
+        kernels.push_back({Bytes(matrix) / pieces, weights * kFloat,
+                           Slabs(matrix) / pieces * CountsOf(matrix.type).expand});
+      }
+      kernels.push_back({expands ? 0 : weights * kFloat, activations + (expands ? weights * kFloat : 0), 0,
+                         2 * weights * rows_});
+    }
+  }
+
+  // Tokens are taken to choose their experts evenly and at random.
+  void AddRouted(const Matrix& matrix, int used) {
+    if (matrix.rows == 0 || matrix.cols == 0) return;
+    const double tokens = rows_ * used / matrix.count;
+    const auto runs_of = [&](double size) {
+      return matrix.count *
+             std::min(tokens, std::max(1 - std::exp(-tokens), (tokens + (size - 1) / 2) / size));
+    };
+    const double passes = runs_of(die_.tensor_cores ? ExpertBatch::kMaxPairs : 16);
+    const double group = die_.tensor_cores ? 100 : kExpertGroup;
+    kernels.push_back(
+        {passes * Bytes(matrix), rows_ * used * (matrix.rows + matrix.cols) * kFloat,
+         Slabs(matrix) * (passes * (CountsOf(matrix.type).expand + kExpertPass) + runs_of(8) * group) +
+             passes * TileCount(matrix) * kExpertWarp});
+  }
+
+  const StepShape& step_;
+  const DieInfo& die_;
+  const double rows_;
+};
+
+}  // namespace
+
+std::vector<KernelWork> WorkloadOf(const Op& op, const StepShape& step, const DieInfo& die) {
+  Workload workload(step, die);
+  std::visit([&](const auto& known) { workload.Add(known); }, op);
+  return std::move(workload.kernels);
+}
+
+}  // namespace tandem::cuda
