@@ -14,6 +14,7 @@
 namespace tandem {
 namespace {
 
+constexpr uint32_t kSlots = 2;
 constexpr size_t kHostSlotFloats = 8192;
 
 size_t SumFloats(const LinkShape& shape) {
@@ -42,7 +43,7 @@ struct Ring {
 
   alignas(64) std::atomic<uint32_t> posted = kFirstCount;
   size_t slot_floats = 0;
-  Slot slots[2];
+  Slot slots[kSlots];
   // For messages. In a sum, each die's post of piece n + 1 tells the others that it has read piece n.
   alignas(64) std::atomic<uint32_t> acknowledged = kFirstCount;
 };
@@ -136,12 +137,12 @@ class ThreadTransport final : public Transport {
       float* x = op.x + begin;
       const size_t count = std::min(own.slot_floats, total - begin);
       const uint32_t number = own.posted + 1;
-      own.slots[number % 2].floats.assign(x, x + count);
+      own.slots[number % kSlots].floats.assign(x, x + count);
       Post(own, number, total);
       for (int die = first_die; die < first_die + group_size; ++die) {
         const Ring& ring = link_->sums[die];
         RETURN_IF_ERROR(AwaitPiece(ring, number, total, die, op.barrier));
-        const float* part = ring.slots[number % 2].floats.data();
+        const float* part = ring.slots[number % kSlots].floats.data();
         if (die == first_die) {
           std::copy_n(part, count, x);
         } else {
@@ -157,8 +158,8 @@ class ThreadTransport final : public Transport {
     ASSIGN_OR_RETURN(Ring* const ring, RingFor({die_, op.to}, total, op.barrier));
     for (size_t begin = 0; begin < total; begin += ring->slot_floats) {
       const uint32_t number = ring->posted + 1;
-      RETURN_IF_ERROR(Await(ring->acknowledged, number - 2, op.to, op.barrier));
-      std::vector<float>& slot = ring->slots[number % 2].floats;
+      RETURN_IF_ERROR(Await(ring->acknowledged, number - kSlots, op.to, op.barrier));
+      std::vector<float>& slot = ring->slots[number % kSlots].floats;
       slot.clear();
       ForEachRun(op.message, rows, begin, begin + ring->slot_floats,
                  [&](const float* run, size_t floats) { slot.insert(slot.end(), run, run + floats); });
@@ -173,7 +174,7 @@ class ThreadTransport final : public Transport {
     for (size_t begin = 0; begin < total; begin += ring->slot_floats) {
       const uint32_t number = ring->acknowledged + 1;
       RETURN_IF_ERROR(AwaitPiece(*ring, number, total, op.from, op.barrier));
-      const float* next = ring->slots[number % 2].floats.data();
+      const float* next = ring->slots[number % kSlots].floats.data();
       ForEachRun(op.message, rows, begin, begin + ring->slot_floats, [&](float* run, size_t floats) {
         std::memcpy(run, next, floats * sizeof(float));
         next += floats;
@@ -203,14 +204,14 @@ class ThreadTransport final : public Transport {
   }
 
   void Post(Ring& ring, uint32_t number, size_t exchange_floats) {
-    ring.slots[number % 2].exchange_floats = exchange_floats;
+    ring.slots[number % kSlots].exchange_floats = exchange_floats;
     ring.posted = number;
     link_->changed.Notify();
   }
 
   absl::Status AwaitPiece(const Ring& ring, uint32_t number, size_t exchange_floats, int die, int barrier) {
     RETURN_IF_ERROR(Await(ring.posted, number, die, barrier));
-    const size_t offered = ring.slots[number % 2].exchange_floats;
+    const size_t offered = ring.slots[number % kSlots].exchange_floats;
     if (offered == exchange_floats) return absl::OkStatus();
     return absl::InternalError(
         absl::StrFormat("dies are out of step at barrier %d: die %d expected %d floats and die %d sent %d",
@@ -258,7 +259,7 @@ size_t ThreadLinkBytes(Comm comm, const LinkShape& shape, int die) {
   for (const Route& route : shape.routes) {
     if (route.from == die) floats += SlotFloats(comm, shape.message_floats);
   }
-  return 2 * floats * sizeof(float);
+  return kSlots * floats * sizeof(float);
 }
 
 }  // namespace tandem

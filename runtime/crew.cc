@@ -35,8 +35,11 @@ absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(ModelSpec spec, const RunConfi
 
 Crew::~Crew() {
   if (!workers_) return;
-  const auto disconnect = [this](int die) {
-    const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, Watchdog::kDriverHung);
+  // The caller may report the failure only after this.
+  const std::string fault = failure_.ok() ? std::string(Watchdog::kDriverHung)
+                                          : absl::StrCat("it does not stop, after: ", failure_.message());
+  const auto disconnect = [&](int die) {
+    const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, fault);
     if (!dies_.trials.empty()) dies_.trials[die]->DropGraphs();
     executors_[die]->Disconnect();
     return absl::OkStatus();
@@ -69,7 +72,7 @@ absl::Status Crew::OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job)
   failure_ = workers_->RunOnAll(run, [this] {
     for (const auto& executor : executors_) executor->Abort();
   });
-  if (waiter != nullptr && !waiter->times_out()) {
+  if (waiter != nullptr && (stall.ok() || !waiter->times_out())) {
     const auto locate = [&](int die) {
       Whereabouts where = executors_[die]->Locate(absl::OkStatus(), /*ask=*/true);
       if (where.leg || !dies[die].leg) dies[die] = std::move(where);
@@ -115,6 +118,7 @@ absl::Status Crew::Open(const RunConfig& config) {
   for (const auto& backend : dies_.backends) {
     executors_.push_back(
         std::make_unique<Executor>(spec_, info_.config, hooks_, static_cast<int>(backends.size()), *backend));
+    if (hooks_.opened) hooks_.opened(static_cast<int>(backends.size()), *backend);
     backends.push_back(backend.get());
   }
   RETURN_IF_ERROR(workers_.emplace(backends).Start());

@@ -6,7 +6,7 @@
 
 #include "absl/time/time.h"
 #include "comm/transport.h"
-#include "kernels/ops.h"
+#include "kernels/backend.h"
 
 namespace tandem {
 
@@ -21,6 +21,9 @@ struct Hooks {
   // False over a stand-in for CUDA that runs no kernels. Start-up makes all the same calls, but does not
   // look at what kernels should have written.
   bool kernels_run = true;
+
+  // Called for each die before anything runs on it.
+  std::function<void(int die, Backend& backend)> opened;
 
   // What a call into the driver may take, beyond any wait for a die, before the process is ended.
   absl::Duration driver_patience = absl::Minutes(1);

@@ -61,6 +61,7 @@ void Recorder::Keep() {
 
 // Marks that this pass has not reached are older. If the last is the newest, all are from an earlier pass.
 absl::StatusOr<size_t> Recorder::Locate() {
+  if (on_die_ == nullptr) return absl::UnavailableError("no marks are written");
   const int count = itinerary().marks;
   if (count == 0) return 0;
   uint64_t* marks = MarksIn(on_host_);

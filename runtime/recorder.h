@@ -38,7 +38,7 @@ class Recorder {
   // Once the die has finished: adds the pass to the log.
   void Keep();
 
-  // The leg that a GPU die is in, with its pass unfinished. Needs `track`.
+  // The leg that a GPU die is in, with its pass unfinished.
   absl::StatusOr<size_t> Locate();
 
   const DieLog& log() const { return log_; }

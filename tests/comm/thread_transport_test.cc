@@ -1,12 +1,19 @@
 // What the transports of CPU dies promise beyond the contract of every transport.
 #include "comm/thread_transport.h"
 
+#include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <thread>
 #include <vector>
 
 #include "tests/support/status_matchers.h"
 
 namespace tandem {
+
+// tests/CMakeLists.txt makes it.
+Transports CreateOneSlotTransports(Comm comm, const LinkShape& shape, absl::Duration timeout);
+
 namespace {
 
 using testing::AllOf;
@@ -55,6 +62,39 @@ TEST(ThreadTransportTest, NoticesDiesThatDisagreeOnTheSize) {
   x.resize(6);
   EXPECT_THAT(ErrorOf(ends[1]->Receive({MessageOf(x), 0, 4}, {})),
               HasSubstr("expected 6 floats and die 0 sent 5"));
+}
+
+// Whether so many sums, each with its own payload, come out right. Now and then a die is late, and then runs
+// ahead of the one that has gone to sleep.
+bool SumsAreRight(const Transports& ends, int sums) {
+  std::atomic<bool> right = true;
+  const auto run = [&](int die) {
+    for (int sum = 0; sum < sums && right; ++sum) {
+      if (die == 0 && sum % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      std::vector<float> x(100, static_cast<float>(2 * sum + die));
+      const bool done = ends[die]->AllReduce({x.data(), 100, 0}, {}).ok();
+      if (done && std::count(x.begin(), x.end(), static_cast<float>(4 * sum + 1)) == 100) continue;
+      right = false;
+      ends[1 - die]->Abort();
+    }
+  };
+  std::thread other(run, 1);
+  run(0);
+  other.join();
+  return right;
+}
+
+TEST(ThreadTransportTest, TwoSlotsAreEnoughAndOneIsNot) {
+  EXPECT_TRUE(SumsAreRight(Link(), 1000));
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "the mutant has a data race";
+#elif defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+  GTEST_SKIP() << "the mutant has a data race";
+#endif
+#endif
+  const LinkShape shape = {2, 2, 100, 1, {}, 0};
+  EXPECT_FALSE(SumsAreRight(CreateOneSlotTransports(Comm::kPeer, shape, absl::InfiniteDuration()), 1000000));
 }
 
 TEST(ThreadTransportTest, HostRingsStaySmallWhateverTheExchanges) {

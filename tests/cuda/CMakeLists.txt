@@ -18,3 +18,8 @@ target_compile_definitions(two_devices_test PRIVATE TANDEM_CUDA_ARCHITECTURES="3
 tandem_test(fake_probe SOURCES probe_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
   LINKS fake_cuda tandem_probe)
 target_compile_definitions(fake_probe_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")
+
+add_library(stall STATIC stall.cc stall.cu)
+target_link_libraries(stall PUBLIC tandem_cuda PRIVATE CUDA::cudart_static)
+target_compile_definitions(stall INTERFACE TANDEM_TEST_CUDA)
+target_link_libraries(runtime_test PRIVATE stall)

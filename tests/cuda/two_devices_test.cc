@@ -77,10 +77,12 @@ class TwoDevicesTest : public testing::Test {
                     const Checkpoint& model = Tiny()) {
     RunConfig config = ConfigOf("dies=cuda:1,2 ctx=1024 " + flags);
     config.sequences = 2;
+    config.recording = recording_;
     log_.str("");
     machine_.emplace(hardware, sabotage_);
     Hooks hooks;
     hooks.kernels_run = false;
+    hooks.driver_patience = driver_patience_;
     std::unique_ptr<Engine> engine;
     absl::Status status = OnNewThread([&]() -> absl::Status {
       ASSIGN_OR_RETURN(engine, Engine::Create(model, config, {}, hooks));
@@ -103,6 +105,8 @@ class TwoDevicesTest : public testing::Test {
 
   std::optional<fake::Machine> machine_;
   fake::Sabotage sabotage_;
+  Recording recording_ = Recording::kOff;
+  absl::Duration driver_patience_ = Hooks().driver_patience;
   std::ostringstream log_;
 
   // Of the last life.
@@ -286,6 +290,46 @@ TEST_F(TwoDevicesTest, NcclIsKeptOffALyingLinkAndItsRouteIsReported) {
   EXPECT_THAT(info_.route, AllOf(HasSubstr("SHM"), Not(HasSubstr("P2P"))));
   EXPECT_STREQ(std::getenv("NCCL_P2P_DISABLE"), "1");
   EXPECT_THAT(log_.str(), HasSubstr(info_.route));
+}
+
+TEST_F(TwoDevicesTest, NcclThatCannotBeCapturedGoesBetweenFragments) {
+  for (const std::string flags :
+       {"scheme=tp comm=nccl", "scheme=tp comm=nccl-sendrecv", "scheme=layer comm=nccl"}) {
+    sabotage_ = {};
+    ASSERT_OK(Run(flags));
+    EXPECT_EQ(info_.config.graphs, Graphs::kWhole);
+    sabotage_.nccl_refuses_capture = true;
+    ASSERT_OK(Run(flags));
+    EXPECT_EQ(info_.config.graphs, Graphs::kFragments);
+    EXPECT_THAT(log_.str(), HasSubstr("auto: --graphs fragments (NCCL failed in a graph"));
+    EXPECT_THAT(ErrorOf(Run(flags + " graphs=whole")), HasSubstr("use --graphs fragments"));
+  }
+}
+
+TEST_F(TwoDevicesTest, NcclLibNamesTheLibrary) {
+  EXPECT_OK(Run("comm=nccl nccl-lib=libnccl.so.2.27"));
+  EXPECT_THAT(ErrorOf(Run("comm=nccl nccl-lib=libm.so.6")),
+              AllOf(HasSubstr("libm.so.6"), HasSubstr("--nccl-lib")));
+  EXPECT_THAT(ErrorOf(Run("nccl-lib=/No/Such.so")), HasSubstr("/No/Such.so is not a file"));
+}
+
+TEST_F(TwoDevicesTest, RecordingKeepsEveryRule) {
+  recording_ = Recording::kOn;
+  for (const char* flags : {"scheme=tp comm=host", "scheme=stream comm=copy", "scheme=layer comm=nccl"}) {
+    ASSERT_OK(Run(absl::StrCat(flags, " die-memory=1GiB"))) << flags;
+    EXPECT_EQ(late_allocations_, 0);
+    EXPECT_NE(info_.dies[0].pci_address, info_.dies[1].pci_address);
+  }
+}
+
+TEST_F(TwoDevicesTest, ADriverThatHangsEndsTheProcessWithStatusOne) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const std::string flags = "scheme=tp comm=peer graphs=off";
+  ASSERT_OK(Run(flags));
+  sabotage_.hung_launch = machine_->Calls("cudaLaunchKernel") + machine_->Calls("cudaLaunchKernelExC") - 10;
+  driver_patience_ = absl::Seconds(2);
+  EXPECT_EXIT(Live(flags + " timeout=2").IgnoreError(), testing::ExitedWithCode(1),
+              "error: .*Tesla K80 .cuda:[12].");
 }
 
 TEST_F(TwoDevicesTest, ManagedMemoryOnAK80GetsNoAdvice) {

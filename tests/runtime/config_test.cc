@@ -202,5 +202,29 @@ TEST(OpenDiesTest, CpuDiesShareTheThreadsAndCanBePlannedFor) {
   EXPECT_THAT(plan.comms, ElementsAre(Comm::kPeer));
 }
 
+TEST(OptionValuesTest, GiveEveryFlagBack) {
+  const std::string flags =
+      "dies=split:0:8 scheme=tp comm=nccl-sendrecv graphs=off tp-size=2 layer-split=3,0.5 "
+      "stream-share=0.123456789 "
+      "math=exact kernels=kepler kv=q8_0 ctx=99 chunk=7 memory=managed die-memory=11441MiB threads=3 "
+      "timeout=1.5 "
+      "nccl-lib=/Opt/libNCCL.so";
+  const auto text = [](const RunConfig& config) {
+    std::string words;
+    for (const auto& [name, value] : OptionValues(config))
+      words.append(" ").append(name).append("=").append(value);
+    return words.substr(1);
+  };
+  EXPECT_EQ(OptionValues(ConfigOf(flags)).size(), EngineOptions().size());
+  EXPECT_EQ(text(ConfigOf(flags)), flags);
+  EXPECT_EQ(text(ConfigOf(text(RunConfig()))), text(RunConfig()));
+}
+
+TEST(OptionValuesTest, CpuDiesRefuseWhatOnlyGpusHave) {
+  for (const std::string flag : {"kernels=KEPLER", "nccl-lib=x.so"}) {
+    EXPECT_THAT(ErrorOf(Validate(ConfigOf("dies=cpu:2 " + flag))), testing::HasSubstr("needs GPUs"));
+  }
+}
+
 }  // namespace
 }  // namespace tandem

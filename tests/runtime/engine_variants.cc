@@ -74,14 +74,15 @@ bool IsUsual(const Variant& variant) {
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> VariantTest::Create(const EngineCase& test, const Flags& flags,
-                                                            const Hooks& hooks) {
-  return Create(CheckpointOf(test), test, flags, hooks);
+                                                            const Hooks& hooks, Recording recording) {
+  return Create(CheckpointOf(test), test, flags, hooks, recording);
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> VariantTest::Create(const Checkpoint& checkpoint,
                                                             const EngineCase& test, const Flags& flags,
-                                                            const Hooks& hooks) {
+                                                            const Hooks& hooks, Recording recording) {
   RunConfig config = GetParam().config;
+  config.recording = recording;
   config.math = Math::kExact;
   config.context = test.tokens;
   config.chunk = test.chunk;

@@ -43,9 +43,11 @@ class VariantTest : public testing::TestWithParam<Variant> {
  protected:
   // In exact math, and under `stream` with a share of 0.3, unless `flags` say otherwise.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const EngineCase& test, const Flags& flags = {},
-                                                        const Hooks& hooks = {});
+                                                        const Hooks& hooks = {},
+                                                        Recording recording = Recording::kOff);
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const Checkpoint& checkpoint, const EngineCase& test,
-                                                        const Flags& flags = {}, const Hooks& hooks = {});
+                                                        const Flags& flags = {}, const Hooks& hooks = {},
+                                                        Recording recording = Recording::kOff);
 
   // Makes an engine for each case and holds it to the reference, with one line for each failure. Under
   // `stream`, every other case has two stages.

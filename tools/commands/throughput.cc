@@ -1,9 +1,11 @@
 #include "tools/commands/throughput.h"
 
 #include <chrono>
+#include <optional>
 #include <random>
 
 #include "kernels/base/status.h"
+#include "runtime/sampler.h"
 
 namespace tandem {
 namespace {
@@ -21,18 +23,18 @@ class Workload {
     return absl::OkStatus();
   }
 
-  absl::Status Run(int tokens) {
+  absl::Status Run(int tokens, ThroughputDetail* detail) {
     if (test_.kind == ThroughputTest::Kind::kPrompt) {
       for (int sequence = 0; sequence < test_.parallel; ++sequence)
-        RETURN_IF_ERROR(Prefill(sequence, tokens));
+        RETURN_IF_ERROR(Timed(detail, [&] { return Prefill(sequence, tokens); }));
       return absl::OkStatus();
     }
-    std::vector<Engine::Next> batch(test_.parallel);
-    for (int step = 0; step < tokens; ++step) {
-      for (int sequence = 0; sequence < test_.parallel; ++sequence)
-        batch[sequence] = {sequence, RandomToken()};
-      RETURN_IF_ERROR(engine_.Decode(batch, 1).status());
+    if (test_.sample && !sampler_) {
+      SamplerConfig config;
+      config.temperature = 0.7, config.top_k = 20, config.top_p = 0.8, config.min_p = 0;
+      ASSIGN_OR_RETURN(sampler_, Sampler::Create(config, engine_.info().vocabulary));
     }
+    for (int step = 0; step < tokens; ++step) RETURN_IF_ERROR(Timed(detail, [&] { return Decode(); }));
     return absl::OkStatus();
   }
 
@@ -45,7 +47,37 @@ class Workload {
     return engine_.Prefill(sequence, tokens, 1).status();
   }
 
+  absl::Status Decode() {
+    std::vector<Engine::Next> batch(test_.parallel);
+    for (int sequence = 0; sequence < test_.parallel; ++sequence) batch[sequence] = {sequence, RandomToken()};
+    ASSIGN_OR_RETURN(const std::vector<Prediction> predictions,
+                     engine_.Decode(batch, sampler_ ? sampler_->candidates() : 1));
+    if (!sampler_) return absl::OkStatus();
+    for (const Prediction& prediction : predictions) sampler_->Sample(prediction);
+    return absl::OkStatus();
+  }
+
+  // The analysis of the trace is timed too.
+  absl::Status Timed(ThroughputDetail* detail, absl::FunctionRef<absl::Status()> call) {
+    const auto start = std::chrono::steady_clock::now();
+    RETURN_IF_ERROR(call());
+    if (detail == nullptr) return absl::OkStatus();
+    const std::vector<DieTrace>& dies = engine_.trace().dies;
+    detail->dies.resize(dies.size());
+    for (size_t die = 0; die < dies.size(); ++die) {
+      DieTrace& sum = detail->dies[die];
+      sum.compute_ms += dies[die].compute_ms;
+      sum.transfer_ms += dies[die].transfer_ms;
+      sum.wait_ms += dies[die].wait_ms;
+      for (int kind = 0; kind < kOpKinds; ++kind) sum.by_kind[kind] += dies[die].by_kind[kind];
+    }
+    detail->call_ms.push_back(
+        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+    return absl::OkStatus();
+  }
+
   Engine& engine_;
+  std::optional<Sampler> sampler_;
   const ThroughputTest& test_;
   std::mt19937 random_;  // Its default seed gives every configuration the same tokens.
 };
@@ -53,15 +85,15 @@ class Workload {
 }  // namespace
 
 absl::StatusOr<std::vector<double>> MeasureThroughput(Engine& engine, const ThroughputTest& test,
-                                                      int repetitions) {
+                                                      int repetitions, ThroughputDetail* detail) {
   Workload workload(engine, test);
   for (int sequence = 0; sequence < test.parallel; ++sequence) engine.Truncate(sequence, 0);
-  RETURN_IF_ERROR(workload.Run(test.kind == ThroughputTest::Kind::kPrompt ? test.tokens : 1));
+  RETURN_IF_ERROR(workload.Run(test.kind == ThroughputTest::Kind::kPrompt ? test.tokens : 1, nullptr));
   std::vector<double> rates;
   for (int repetition = 0; repetition < repetitions; ++repetition) {
     RETURN_IF_ERROR(workload.GoToDepth());
     const auto start = std::chrono::steady_clock::now();
-    RETURN_IF_ERROR(workload.Run(test.tokens));
+    RETURN_IF_ERROR(workload.Run(test.tokens, detail));
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     rates.push_back(static_cast<double>(test.tokens) * test.parallel / seconds.count());
   }

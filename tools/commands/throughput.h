@@ -16,17 +16,28 @@ struct ThroughputTest {
     kGeneration,  // All sequences decode together, `tokens` times.
   };
 
-  // As "pp512" or "tg128".
-  std::string name() const { return (kind == Kind::kPrompt ? "pp" : "tg") + std::to_string(tokens); }
+  // As "pp512", "tg128" or "tg128+sample".
+  std::string name() const {
+    return (kind == Kind::kPrompt ? "pp" : "tg") + std::to_string(tokens) + (sample ? "+sample" : "");
+  }
 
   Kind kind = Kind::kPrompt;
   int tokens = 0;
   int depth = 0;     // Tokens that each sequence holds beforehand. Filling them is not timed.
   int parallel = 1;  // Sequences.
+
+  // Each step also draws a token, at temperature 0.7, top-k 20 and top-p 0.8. It is still fed random ones.
+  bool sample = false;
+};
+
+// Of the timed calls of the engine.
+struct ThroughputDetail {
+  std::vector<double> call_ms;
+  std::vector<DieTrace> dies;  // Summed, without layers and spans. Empty unless the engine records.
 };
 
 // The rate of each repetition, over all sequences, after a warm-up of one whole prompt or one token.
 absl::StatusOr<std::vector<double>> MeasureThroughput(Engine& engine, const ThroughputTest& test,
-                                                      int repetitions);
+                                                      int repetitions, ThroughputDetail* detail = nullptr);
 
 }  // namespace tandem

@@ -1,5 +1,7 @@
 // The entry points that nvcc's host code calls to register and launch kernels, and the runtime's calls
 // about kernels. Every die is held to Kepler's limits.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -84,6 +86,7 @@ cudaError_t Launch(Call& call, const void* function, const Configuration& launch
   if (!call.UseDevice().has_code) return Call::Fail(cudaErrorNoKernelImageForDevice);
   State& state = call.state();
   if (++state.launch_calls == state.sabotage.failed_launch) return Call::Fail(cudaErrorLaunchOutOfResources);
+  while (state.launch_calls == state.sabotage.hung_launch) pause();
   CheckLimits(call, function, launch);
   CheckSettings(call, function);
   Work work = {Registered().symbols.at(function).name, {}};

@@ -55,6 +55,8 @@ struct Sabotage {
   const void* ignored_switch = nullptr;  // One of Machine::DeviceSwitches, as if deleted from the source.
   int failed_allocation = 0;
   int failed_launch = 0;
+  int hung_launch = 0;  // From it on, the driver answers no thread.
+  bool nccl_refuses_capture = false;
 };
 
 // One exists at a time. Each starts with device 0 current on every thread, and NCCL's defaults.

@@ -71,6 +71,7 @@ int Exchange(Call& call, Role role, int peer, std::vector<Range> ranges, int typ
   if (comm == nullptr || type != kNcclFloat || static_cast<size_t>(peer) >= comm->devices.size()) {
     return kInvalidArgument;
   }
+  if (stream.capture && call.state().sabotage.nccl_refuses_capture) return kInvalidUsage;
   call.RequireSameDevice(*comm, stream);
   std::string channel = "the all-reduces";
   std::vector<int> ends = comm->devices;
