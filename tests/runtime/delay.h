@@ -37,6 +37,9 @@ class Delay {
   const Hooks& hooks() const { return hooks_; }
   void Set(std::chrono::nanoseconds time) { *nanoseconds() = time.count(); }
 
+  // The last delay as it was: a sleep can take longer than it should.
+  double ms() { return static_cast<double>(*nanoseconds()) / 1e6 + overslept_.count(); }
+
  private:
   uint64_t* nanoseconds() { return reinterpret_cast<uint64_t*>(word_.get()); }
 
@@ -44,12 +47,15 @@ class Delay {
 #ifdef TANDEM_TEST_CUDA
     if (backend_->info().kind != DieKind::kCpu) return QueueStall(*backend_, nanoseconds());
 #endif
-    std::this_thread::sleep_for(std::chrono::nanoseconds(*nanoseconds()));
+    const auto end = std::chrono::steady_clock::now() + std::chrono::nanoseconds(*nanoseconds());
+    std::this_thread::sleep_until(end);
+    overslept_ = std::chrono::steady_clock::now() - end;
   }
 
   Hooks hooks_;
   Backend* backend_ = nullptr;
   Memory word_;
+  std::chrono::duration<double, std::milli> overslept_{0};
   std::vector<const std::byte*> caches_;
 };
 

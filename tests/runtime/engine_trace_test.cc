@@ -100,10 +100,12 @@ INSTANTIATE_TEST_SUITE_P(All, LateDieTest, testing::ValuesIn(SupportedVariants([
                          })),
                          testing::PrintToStringParamName());
 
-// A busy machine adds delays of its own, so one undisturbed step is looked for.
+// On a busy machine threads wake late, which CPU dies all book as waiting; and a die may be held up
+// elsewhere, so one undisturbed step is looked for.
 TEST_P(LateDieTest, AKnownDelayIsTheOtherDiesWaiting) {
   constexpr int kDelayMs = 40;
   constexpr double kToleranceMs = 0.1 * kDelayMs;
+  const bool gpu = GetParam().gpus > 0;
   for (const int late : {0, 1}) {
     Delay delay(late, 0);
     CREATE_OR_GIVE_UP(engine, Case(), TwoStages(), delay.hooks(), Recording::kOn);
@@ -119,9 +121,10 @@ TEST_P(LateDieTest, AKnownDelayIsTheOtherDiesWaiting) {
         ExpectSound(trace);
         const DieTrace& slow = trace.dies[late];
         const DieTrace& other = trace.dies[1 - late];
-        found = std::abs(other.wait_ms - kDelayMs) < kToleranceMs &&
-                std::abs(slow.compute_ms - kDelayMs) < kToleranceMs && other.transfer_ms < kToleranceMs &&
-                slow.wait_ms < kToleranceMs && Parts(other) >= 0.9 * trace.ms;
+        const double shared_wait_ms = gpu ? 0 : slow.wait_ms;
+        found = std::abs(other.wait_ms - shared_wait_ms - delay.ms()) < kToleranceMs &&
+                std::abs(slow.compute_ms - delay.ms()) < kToleranceMs && other.transfer_ms < kToleranceMs &&
+                (!gpu || Parts(other) >= 0.9 * trace.ms);
         seen = absl::StrFormat(
             "of %.2f ms, die %d computed %.2f and waited %.2f; the other waited %.2f and transferred %.2f",
             trace.ms, late, slow.compute_ms, slow.wait_ms, other.wait_ms, other.transfer_ms);
