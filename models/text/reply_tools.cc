@@ -14,7 +14,7 @@ using Json = nlohmann::ordered_json;
 
 // Leaves room for the levels around a call when it comes back in the next request.
 constexpr int kMaxArgumentDepth = 100;
-// Schemas visited for one parameter. References may form a cycle.
+// Schemas visited for one parameter. It bounds the recursion through a chain of references.
 constexpr int kMaxSchemas = 64;
 
 constexpr JsonTypes kString = 1, kNumber = 2, kBoolean = 4, kNull = 8, kArray = 16, kObject = 32;
@@ -30,20 +30,24 @@ JsonTypes TypeNamed(const Json& name) {
   return 0;
 }
 
-// The schemas that {"$ref": ...} can name, by that name.
-using Definitions = std::map<std::string, const Json*>;
+// A schema that {"$ref": ...} can name. It is read once, however many name it, and even if it names itself.
+struct Definition {
+  const Json* unread = nullptr;
+  JsonTypes types = 0;
+};
+using Definitions = std::map<std::string, Definition>;
 
 Definitions DefinitionsOf(const Json& parameters) {
   Definitions definitions;
   for (const char* section : {"$defs", "definitions"}) {
     for (const auto& entry : MemberOf(parameters, section).items())
-      definitions[absl::StrCat("#/", section, "/", entry.key())] = &entry.value();
+      definitions[absl::StrCat("#/", section, "/", entry.key())].unread = &entry.value();
   }
   return definitions;
 }
 
 // `visits` counts down, over all schemas and values that are looked at.
-JsonTypes TypesOf(const Json& schema, const Definitions& definitions, int& visits) {
+JsonTypes TypesOf(const Json& schema, Definitions& definitions, int& visits) {
   JsonTypes types = 0;
   const auto add_each = [&](const char* keyword, const auto& types_of) {
     for (const Json& item :
@@ -60,7 +64,11 @@ JsonTypes TypesOf(const Json& schema, const Definitions& definitions, int& visit
     add_each(keyword, [&](const Json& inner) { return TypesOf(inner, definitions, visits); });
   add_each("$ref", [&](const Json& name) -> JsonTypes {
     const auto found = name.is_string() ? definitions.find(name.get<std::string>()) : definitions.end();
-    return found == definitions.end() ? 0 : TypesOf(*found->second, definitions, visits);
+    if (found == definitions.end()) return 0;
+    Definition& named = found->second;
+    if (const Json* inner = std::exchange(named.unread, nullptr))
+      named.types = TypesOf(*inner, definitions, visits);
+    return named.types;
   });
   return types;
 }
@@ -138,7 +146,7 @@ absl::StatusOr<ToolSchemas> ReadToolSchemas(const Json& tools) {
     }
     ParameterTypes& types = schemas[name.get<std::string>()];
     const Json& parameters = MemberOf(function, "parameters");
-    const Definitions definitions = DefinitionsOf(parameters);
+    Definitions definitions = DefinitionsOf(parameters);
     for (const auto& property : MemberOf(parameters, "properties").items()) {
       int visits = kMaxSchemas;
       types[property.key()] = TypesOf(property.value(), definitions, visits);
