@@ -148,6 +148,24 @@ TEST(GeneratorTest, AnInterruptedPromptIsResumed) {
   EXPECT_EQ(engine.calls, "p0:4 p0:4 p0:2 ");
 }
 
+TEST(GeneratorTest, AHybridChatResumesFromItsSnapshot) {
+  RunConfig config;
+  ASSERT_OK(SetOption(config, "dies", "cpu:2"));
+  config.math = Math::kExact;
+  config.context = 64;
+  ASSERT_OK_AND_ASSIGN(const auto engine, Engine::Create(Smallest("qwen35").Build(), config));
+  Generator generator(*engine, TinyTokenizer());
+  ReplyOptions options;
+  options.sampler.temperature = 0;
+  options.max_tokens = 4;
+  options.snapshot_at = {30};
+  const std::vector<Token> prompt = RandomTokens(36, 256, 1);
+  ASSERT_OK_AND_ASSIGN(const Reply first, generator.Generate(prompt, options));
+  ASSERT_OK_AND_ASSIGN(const Reply again, generator.Generate(prompt, options));
+  EXPECT_EQ(again.reused_tokens, 30);
+  EXPECT_EQ(again.tokens, first.tokens);
+}
+
 TEST(GeneratorTest, AReusedPrefixGivesTheReferencesGreedyReply) {
   for (const char* architecture : {"qwen3", "qwen35"}) {
     const TinyModel model = Smallest(architecture);

@@ -46,22 +46,20 @@ std::string Summarize(const Reply& reply, const EngineInfo& info) {
   return line + " | " + DescribeDies(info);
 }
 
-void Generator::Rewind(absl::Span<const Token> prompt) {
-  const auto common = std::mismatch(held_.begin(), held_.end(), prompt.begin(), prompt.end() - 1).first;
-  held_.resize(engine_.Truncate(0, static_cast<int>(common - held_.begin())));
-}
-
 absl::StatusOr<Prediction> Generator::Advance(absl::Span<const Token> prompt, const Reply& reply,
-                                              int candidates) {
+                                              int candidates, RunRecorder* recorder) {
   if (reply.tokens.empty()) {
-    const absl::Span<const Token> part = prompt.subspan(held_.size(), TokensPerCall(engine_.info().config));
+    const int held = engine_.Length(0);
+    const absl::Span<const Token> part = prompt.subspan(
+        held, std::min<size_t>(TokensPerCall(engine_.info().config), cache_.NextSnapshot(0) - held));
     const bool last = part.end() == prompt.end();
     ASSIGN_OR_RETURN(Prediction prediction, engine_.Prefill(0, part, last ? candidates : 1));
-    held_.insert(held_.end(), part.begin(), part.end());
+    if (!last && recorder != nullptr) recorder->AddStep(engine_.trace());
+    RETURN_IF_ERROR(cache_.Appended(0, part));
     return prediction;
   }
   ASSIGN_OR_RETURN(std::vector<Prediction> batch, engine_.Decode({{0, reply.tokens.back()}}, candidates));
-  held_.push_back(reply.tokens.back());
+  RETURN_IF_ERROR(cache_.Appended(0, {reply.tokens.back()}));
   return std::move(batch[0]);
 }
 
@@ -74,17 +72,16 @@ absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const 
     // A penalty on the template's own tokens would keep the model from ending its turn.
     if (!tokenizer_.IsControl(token)) sampler.Observe({token});
   }
-  Rewind(prompt);
 
   Reply reply;
   reply.prompt_tokens = static_cast<int>(prompt.size());
-  reply.reused_tokens = static_cast<int>(held_.size());
+  ASSIGN_OR_RETURN(reply.reused_tokens, cache_.Resume(0, prompt, options.snapshot_at));
   RunRecorder* const recorder = options.recorder;
   if (recorder != nullptr) recorder->SetPrompt(reply.prompt_tokens, reply.reused_tokens);
   const auto must_stop = [&] {
     if (static_cast<int>(reply.tokens.size()) >= options.max_tokens) {
       reply.end = Reply::End::kTokenLimit;
-    } else if (static_cast<int>(held_.size()) >= context) {
+    } else if (engine_.Length(0) >= context) {
       reply.end = Reply::End::kContextFull;
     } else if (options.interrupted()) {
       reply.end = Reply::End::kInterrupted;
@@ -99,11 +96,8 @@ absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const 
   StreamDecoder decoder(tokenizer_);
   Clock::time_point start = Clock::now();
   while (!must_stop()) {
-    ASSIGN_OR_RETURN(const Prediction prediction, Advance(prompt, reply, sampler.candidates()));
-    if (held_.size() < prompt.size()) {
-      if (recorder != nullptr) recorder->AddStep(engine_.trace());
-      continue;
-    }
+    ASSIGN_OR_RETURN(const Prediction prediction, Advance(prompt, reply, sampler.candidates(), recorder));
+    if (engine_.Length(0) < reply.prompt_tokens) continue;
     const Token token = reply.tokens.emplace_back(sampler.Sample(prediction));
     reply.token_ms.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
     const bool ends = tokenizer_.IsEndOfGeneration(token) && !options.ignore_eos;

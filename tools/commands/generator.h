@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "models/text/tokenizer.h"
 #include "runtime/engine.h"
+#include "runtime/prefix_cache.h"
 #include "runtime/sampler.h"
 
 namespace tandem {
@@ -23,6 +24,7 @@ struct ReplyOptions {
   SamplerConfig sampler;
   int max_tokens = std::numeric_limits<int>::max();
   bool ignore_eos = false;
+  std::vector<int> snapshot_at;  // As in ChatPrompt.
 
   // Given the text as it comes: valid UTF-8, without control tokens. An error ends the reply.
   std::function<absl::Status(std::string_view)> emit = [](std::string_view) { return absl::OkStatus(); };
@@ -51,21 +53,20 @@ std::string Summarize(const Reply& reply, const EngineInfo& info);
 
 class Generator {
  public:
-  Generator(Engine& engine, Tokenizer tokenizer) : engine_(engine), tokenizer_(std::move(tokenizer)) {}
+  Generator(Engine& engine, Tokenizer tokenizer, SnapshotLimits snapshots = {})
+      : engine_(engine), tokenizer_(std::move(tokenizer)), cache_(engine, snapshots) {}
 
   // Computes only what follows the part of `prompt` that the engine holds from earlier calls.
   absl::StatusOr<Reply> Generate(absl::Span<const Token> prompt, const ReplyOptions& options);
 
  private:
-  // Leaves in the engine what `prompt` starts with, short of its last token.
-  void Rewind(absl::Span<const Token> prompt);
-
   // Feeds the next part of the prompt or, once that is in, the reply's latest token.
-  absl::StatusOr<Prediction> Advance(absl::Span<const Token> prompt, const Reply& reply, int candidates);
+  absl::StatusOr<Prediction> Advance(absl::Span<const Token> prompt, const Reply& reply, int candidates,
+                                     RunRecorder* recorder);
 
   Engine& engine_;
   Tokenizer tokenizer_;
-  std::vector<Token> held_;  // What sequence 0 holds.
+  PrefixCache cache_;
 };
 
 }  // namespace tandem

@@ -12,6 +12,7 @@
 #include "absl/strings/numbers.h"
 #include "kernels/base/status.h"
 #include "models/spec.h"
+#include "models/text/chat_prompt.h"
 #include "models/text/text_file.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
@@ -104,7 +105,7 @@ class RunCommand final : public Command {
     ASSIGN_OR_RETURN(report_file_,
                      Destination::Open(report_path_, {model_.model, file_, model_.chat_template}));
     if (!report_path_.empty()) model_.config.recording = Recording::kOn;
-    std::vector<Token> prompt;
+    ChatPrompt prompt;
     {
       ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
       RETURN_IF_ERROR(Prepare(checkpoint.metadata));
@@ -112,12 +113,14 @@ class RunCommand final : public Command {
       ASSIGN_OR_RETURN(prompt, Encode(prompt_.value_or("Hello")));
       ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
       const int context = model_.config.context > 0 ? model_.config.context : spec.context;
-      if (prompt_) RETURN_IF_ERROR(CheckPromptFits(prompt.size(), context));
+      if (prompt_) RETURN_IF_ERROR(CheckPromptFits(prompt.tokens.size(), context));
       ASSIGN_OR_RETURN(engine_, model_.Load(checkpoint));
       if (!report_path_.empty())
         report_start_ = StartReport("tandem.run", model_.model, checkpoint, engine_->info());
     }
-    generator_.emplace(*engine_, *tokenizer_);
+    SnapshotLimits snapshots;
+    if (prompt_) snapshots.bytes = 0;  // No later prompt would repay them.
+    generator_.emplace(*engine_, *tokenizer_, snapshots);
     if (!seed_ && options_.sampler.temperature > 0) spdlog::info("auto: --seed {}", options_.sampler.seed);
 
     if (!report_path_.empty()) WarmUp(*sensors_, engine_->info());
@@ -137,12 +140,13 @@ class RunCommand final : public Command {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Reply> Generate(const std::vector<Token>& prompt) {
-    if (report_path_.empty()) return generator_->Generate(prompt, options_);
+  absl::StatusOr<Reply> Generate(const ChatPrompt& prompt) {
+    options_.snapshot_at = prompt.snapshot_at;
+    if (report_path_.empty()) return generator_->Generate(prompt.tokens, options_);
     RunRecorder recorder(engine_->info(), *sensors_);
     ReplyOptions options = options_;
     options.recorder = &recorder;
-    absl::StatusOr<Reply> reply = generator_->Generate(prompt, options);
+    absl::StatusOr<Reply> reply = generator_->Generate(prompt.tokens, options);
     report_ = recorder.Finish(report_start_);
     if (!reply.ok()) report_["error"] = std::string(reply.status().message());
     return reply;
@@ -190,15 +194,19 @@ class RunCommand final : public Command {
   }
 
   // The prompt that asks for a reply to `text`, after the messages so far.
-  absl::StatusOr<std::vector<Token>> Encode(const std::string& text) const {
-    if (raw_) return tokenizer_->Encode(text);
+  absl::StatusOr<ChatPrompt> Encode(const std::string& text) const {
+    if (raw_) {
+      ChatPrompt prompt;
+      ASSIGN_OR_RETURN(prompt.tokens, tokenizer_->Encode(text));
+      return prompt;
+    }
     Json request = {{"messages", messages_}};
     request["messages"].push_back({{"role", "user"}, {"content", text}});
     if (no_think_) request["chat_template_kwargs"] = {{"enable_thinking", false}};
-    return template_->Encode(request, *tokenizer_);
+    return PrepareChat(*template_, *tokenizer_, request);
   }
 
-  absl::StatusOr<std::string> Answer(const std::vector<Token>& prompt) {
+  absl::StatusOr<std::string> Answer(const ChatPrompt& prompt) {
     absl::StatusOr<Reply> result = Generate(prompt);
     if (!result.ok() && CanRedraw()) PrintAside("\n");  // Or the error would erase the reply's last line.
     ASSIGN_OR_RETURN(Reply reply, std::move(result));
@@ -208,14 +216,14 @@ class RunCommand final : public Command {
     return std::move(reply.text);
   }
 
-  absl::StatusOr<std::vector<Token>> EncodeTurn(const std::string& text) const {
-    ASSIGN_OR_RETURN(std::vector<Token> prompt, Encode(text));
+  absl::StatusOr<ChatPrompt> EncodeTurn(const std::string& text) const {
+    ASSIGN_OR_RETURN(ChatPrompt prompt, Encode(text));
     const int context = engine_->info().config.context;
-    if (prompt.size() <= static_cast<size_t>(context)) return prompt;
+    if (prompt.tokens.size() <= static_cast<size_t>(context)) return prompt;
     return absl::InvalidArgumentError(
         fmt::format("with this message the chat has {} tokens, but the context holds {}; shorten it, start "
                     "afresh with /clear, or raise --ctx",
-                    prompt.size(), context));
+                    prompt.tokens.size(), context));
   }
 
   absl::Status Chat() {
