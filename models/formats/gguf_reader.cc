@@ -162,7 +162,7 @@ absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::
                                         Quoted(record.name), " does"));
     }
     MapRows(shard.file, offset, tensor);
-    places.push_back({tensor.name, offset, tensor.bytes(), tensor.row_bytes()});
+    places.push_back({tensor.name, offset, tensor.bytes(), tensor.row_bytes(), tensor.type});
 
     const size_t fused_at = tensor.name.find("ffn_gate_up_exps.weight");
     if (fused_at == std::string::npos) {

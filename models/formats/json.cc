@@ -34,7 +34,9 @@ absl::StatusOr<JsonView> JsonView::Parse(std::string_view text, const std::strin
     return Damaged(source, "has more JSON than the limit of " + HumanBytes(kMaxTextFileBytes));
   }
   absl::StatusOr<JsonView> view = ParseAnySize(text);
-  return view.ok() ? view : Damaged(source, std::string(view.status().message()));
+  if (view.ok()) return view;
+  return absl::DataLossError(
+      absl::StrCat(source, " ", view.status().message(), "; correct it, or download it again"));
 }
 
 absl::StatusOr<JsonView> JsonView::ParseAnySize(std::string_view text) {
@@ -43,8 +45,10 @@ absl::StatusOr<JsonView> JsonView::ParseAnySize(std::string_view text) {
   try {
     return JsonView(std::make_shared<const nlohmann::json>(nlohmann::json::parse(text)));
   } catch (const nlohmann::json::parse_error& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("is cut short or is not valid JSON (at byte ", error.byte, ")"));
+    const std::string_view before = text.substr(0, error.byte - 1);
+    return absl::InvalidArgumentError(absl::StrCat("is cut short or is not valid JSON (at line ",
+                                                   1 + std::count(before.begin(), before.end(), '\n'),
+                                                   ", byte ", error.byte, ")"));
   } catch (const nlohmann::json::exception&) {
     return absl::InvalidArgumentError("has a number that is out of range");
   }

@@ -15,6 +15,7 @@ from harness.logits import EXACT_TOLERANCE, random_ids
 CPU = ["--dies", "cpu:2"]
 IDS = random_ids(24)
 SMALL = {"ffn": 64, "shared_ffn": 64, "key_heads": 2, "value_heads": 4, "layers": 2}
+Q3_K_BYTES = 110
 FOUR_ROWS = np.ones((4, 256), "f4")
 
 
@@ -214,11 +215,17 @@ def test_a_missing_piece_inside_one_matrix_is_noticed(tandem, dense, refusal, tm
     tandem("convert", dense, model, "--type", "Q3_K")
     whole = model.read_bytes()
     matrices = [t for t in gguf.GGUFReader(model).tensors if t.n_bytes > 50_000]
-    starts = {tensor.name: (tensor.data_offset // 4096 + 1) * 4096 for tensor in matrices}
-    assert len(starts) > 5
-    for name, start in starts.items():
+    assert len(matrices) > 5
+    for tensor in matrices:
+        start = tensor.data_offset + 10 * Q3_K_BYTES + Q3_K_BYTES // 2
         model.write_bytes(whole[:start] + bytes(2**14) + whole[start + 2**14 :])
-        assert f"has zeros in place of tensor '{name}'" in refusal(model)
+        assert f"has zeros in place of tensor '{tensor.name}'" in refusal(model)
+
+    # Whole blocks, from the middle of a row, are how a quantiser writes weights that are nearly zero.
+    [down] = [tensor for tensor in matrices if "ffn_down" in tensor.name]
+    start, size = down.data_offset + 11 * Q3_K_BYTES, 150 * Q3_K_BYTES
+    model.write_bytes(whole[:start] + bytes(size) + whole[start + size :])
+    assert tandem.tokenize(model, "a") == tandem.tokenize(dense, "a")
 
 
 def test_weights_that_are_meant_to_be_zero_are_taken(tandem, dense, tmp_path):
@@ -251,6 +258,11 @@ def test_paths_may_hold_anything(tandem, dense, tmp_path, name):
     for command in [["plan"], ["bench", "--pp", 1, "--tg", 0]]:
         tandem(*command, model, "--json", report, *CPU)
         assert json.loads(report.read_bytes())
+
+
+def test_an_empty_template_is_named(tandem, dense):
+    result = tandem("run", dense, "-p", "Hi", "--chat-template", "/dev/null", status=1)
+    assert "/dev/null is empty" in result.stderr
 
 
 def test_flag_values_take_any_letter_case(tandem, dense, tmp_path):

@@ -35,6 +35,7 @@ void DeclareChatTemplate(Flags& flags, std::string* file) {
 absl::StatusOr<ChatTemplate> LoadChatTemplate(const std::string& file, const Metadata& metadata) {
   if (file.empty()) return ChatTemplate::Create(metadata);
   ASSIGN_OR_RETURN(const std::string source, ReadTextFile(file));
+  if (source.empty()) return absl::InvalidArgumentError(file + " is empty; give a Jinja template");
   absl::StatusOr<ChatTemplate> parsed = ChatTemplate::FromSource(source, metadata);
   if (parsed.ok()) return parsed;
   return absl::Status(parsed.status().code(), absl::StrCat(file, ": ", parsed.status().message()));

@@ -169,8 +169,8 @@ TEST_F(GgufTest, PresentsFusedExpertsAsGateAndUp) {
 
 TEST_F(GgufTest, RefusesAnUnsupportedTypeExceptInDraftLayers) {
   RawGguf file;
-  file.With("qwen35.block_count", 4, BytesOf(2)).Add("blk.0.a", {2}, 2).Add("blk.1.a", {256}, 25, 18);
-  EXPECT_THAT(Refusal(file), AllOf(HasSubstr("'blk.1.a' has type IQ3_XXS"), HasSubstr("Q8_0 file")));
+  file.With("qwen35.block_count", 4, BytesOf(2)).Add("blk.0.a", {2}, 2).Add("blk.1.a", {256}, 25, 16);
+  EXPECT_THAT(Refusal(file), AllOf(HasSubstr("'blk.1.a' has type IQ2_XXS"), HasSubstr("Q8_0 file")));
   ASSERT_OK_AND_ASSIGN(const Checkpoint model, Open(file.With("qwen35.nextn_predict_layers", 4, BytesOf(1))));
   EXPECT_EQ(model.tensors.size(), 1);
   EXPECT_EQ(*model.metadata.Int("qwen35.block_count"), 1);

@@ -139,7 +139,7 @@ TEST_F(FolderTest, RefusesSettingsThatWouldChangeTheOutput) {
   EXPECT_THAT(refusal("Llama", R"(, "num_key_value_heads": "2")"), HasSubstr("'num_key_value_heads'"));
   EXPECT_THAT(refusal("Llama", R"(, "tie_word_embeddings": false)"),
               HasSubstr("'lm_head.weight' is missing"));
-  EXPECT_THAT(refusal("Llama", ","), HasSubstr("not valid JSON"));
+  EXPECT_THAT(refusal("Llama", ","), HasSubstr("not valid JSON (at line 2,"));
   EXPECT_THAT(refusal("Qwen3Moe", experts + R"(, "norm_topk_prob": false)"), HasSubstr("norm_topk_prob"));
   EXPECT_THAT(refusal("Qwen3Moe", experts), HasSubstr("experts.0.gate_proj.weight' is missing"));
 }

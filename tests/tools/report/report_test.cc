@@ -184,7 +184,7 @@ TEST(ReaderTest, NamesTheFaultAndTheRemedy) {
   EXPECT_THAT(error("\"ms\":2.0", "\"ms\":-2"), HasSubstr("tokens[1].ms is not a number from 0"));
   EXPECT_THAT(error("\"tokens\": [", "\"others\": ["), HasSubstr("tokens is missing"));
   EXPECT_THAT(ErrorOf(ReadReport(text.substr(0, 300), "f.json")), HasSubstr("f.json is cut short"));
-  EXPECT_THAT(ErrorOf(ReadReport(std::string(1 << 16, '['), "f.json")), HasSubstr("not valid JSON"));
+  EXPECT_THAT(ErrorOf(ReadReport(std::string(1 << 16, '['), "f.json")), HasSubstr("nested more than"));
   EXPECT_EQ(error("\"ttft_ms\"", "\"a_later_field\": [{}], \"ttft_ms\""), "");
 }
 
