@@ -83,10 +83,12 @@ def test_smollm2_matches_hugging_face(tandem, smollm2):
 
 
 def test_a_folders_sentencepiece_matches_hugging_face(tandem, tmp_path):
-    words, merges = train(tokenizers.pre_tokenizers.Metaspace(split=False), [])
+    words, _ = train(tokenizers.pre_tokenizers.Metaspace(split=False), [])
     tokens = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     ids = {token: number for number, token in enumerate(tokens)}
-    pairs = [tuple(merge.split(" ")) for merge in merges]
+    # As Transformers saves a SentencePiece model: every way to make each token, by falling score.
+    cuts = ((word[:cut], word[cut:]) for word in words for cut in range(1, len(word)))
+    pairs = [(left, right) for left, right in cuts if left in ids and right in ids]
     reference = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, unk_token="<unk>", byte_fallback=True))
     steps = tokenizers.normalizers
     reference.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
