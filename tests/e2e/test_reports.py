@@ -129,7 +129,9 @@ def test_a_trace_has_a_track_of_nested_slices_for_each_die(tandem, reports):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_report_opens_however_it_was_saved(tandem, reports, tmp_path, encoding):
-    (tmp_path / "r.json").write_bytes((reports / "ab.json").read_text().replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "r.json").write_bytes(
+        (reports / "ab.json").read_text().replace("\n", "\r\n").encode(encoding)
+    )
     shown = tandem("report", tmp_path / "r.json").stdout
     assert shown == tandem("report", reports / "ab.json").stdout
     assert "\x1b" not in shown
@@ -158,7 +160,10 @@ def test_outputs_are_checked_before_the_work(tandem, reports, tmp_path):
     missing = tmp_path / "missing" / "r.json"
     for command in [("run", "-p", "Hi", "--report"), ("ab", "--json"), ("ab", "--html")]:
         assert str(missing) in tandem(command[0], "no.gguf", *command[1:], missing, status=1).stderr
-    assert "two outputs" in tandem("ab", "no.gguf", "--json", "a", "--html", "./a", cwd=tmp_path, status=2).stderr
+    assert (
+        "two outputs"
+        in tandem("ab", "no.gguf", "--json", "a", "--html", "./a", cwd=tmp_path, status=2).stderr
+    )
     assert "replace" in tandem("report", "run.json", "--csv", "run.json", cwd=reports, status=2).stderr
 
 
@@ -192,6 +197,8 @@ def test_ab_loads_one_arm_at_a_time_and_lists_what_cannot_run(tandem, tiny_model
     assert "no arm can run" in tandem("ab", model, *flags, *arms[2:], status=1).stderr
 
 
-@pytest.mark.parametrize("flags", [("--arm", "tp"), ("--arm", "speed=2"), ("--rounds", 1), ("--scheme", "tp")])
+@pytest.mark.parametrize(
+    "flags", [("--arm", "tp"), ("--arm", "speed=2"), ("--rounds", 1), ("--scheme", "tp")]
+)
 def test_ab_refuses_wrong_usage_before_it_opens_the_model(tandem, flags):
     assert flags[0] in tandem("ab", "no.gguf", *flags, status=2).stderr
