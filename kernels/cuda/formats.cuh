@@ -25,7 +25,6 @@ TANDEM_DEVICE int Padded(int col) { return col + col / kLaneCols * 4; }
 template <DType kFileType, template <DType> class CodesOf, template <DType> class SideData>
 struct Quantized : CodesOf<kFileType> {
   static constexpr DType kType = kFileType;
-  static constexpr int kBits = LayoutOf(kFileType).bits;
   using Side = SideData<kFileType>;
 };
 
@@ -78,11 +77,9 @@ struct Slab {
 template <typename Type>
 struct Packed {
   static constexpr bool kQuantized = true;
-  static constexpr int kBits = Type::kBits;
   static constexpr int kZero = Type::kZero;
   static constexpr int kWindow = Type::kWindow;
-  static constexpr int kStepBits =
-      Type::kStepBits;  // Column c's code comes shifted up by c % kWindow * kStepBits.
+  static constexpr int kStepBits = Type::kStepBits;
   static constexpr int kTableWords = Type::kTableWords;  // Of a table that Codes looks up, at Table().
   using Source = Type;
   using Side = typename Type::Side;
@@ -124,11 +121,6 @@ struct Packed {
   // The codes of four columns from `col` on, each as the denormal code * 2^(Shift(column) - 149). `row` and
   // `col` must be known at compile time.
   TANDEM_DEVICE float4 Codes(int row, int col) const { return Type::Read(words, side, table, row, col); }
-
-  TANDEM_DEVICE float Tiny(int row, int col) const {
-    const float4 four = Codes(row, col / 4 * 4);
-    return (col % 4 < 2 ? (col % 2 == 0 ? four.x : four.y) : (col % 2 == 0 ? four.z : four.w));
-  }
 
   // Four weights from `col` on, of the lane's upper or lower row.
   TANDEM_DEVICE float4 Weights(int row, int col) const {

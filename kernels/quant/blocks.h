@@ -84,7 +84,7 @@ auto WithType(DType type, Visit visit) {
 }
 
 // Some bits of one byte of a block.
-struct Field {
+struct BitField {
   int byte = 0;
   int shift = 0;
   int width = 0;
@@ -101,9 +101,9 @@ struct Field {
 };
 
 // A number, whose high bits may lie apart from the others.
-struct Place {
-  Field low;
-  Field high = {};
+struct BitPlace {
+  BitField low;
+  BitField high = {};
 
   constexpr uint32_t Read(const uint8_t* block) const {
     return low.Read(block) | high.Read(block) << low.width;
@@ -130,10 +130,10 @@ struct Block {
   const uint8_t* bytes;
 
   // Of weight i. A grid type has the index of its point there.
-  static constexpr Place CodePlace(int i) {
-    const auto nibble = [i](int at) { return Field{at + i / 32 * 16 + i % 16, i / 16 % 2 * 4, 4}; };
-    const auto k_nibble = [i](int at) { return Field{at + i / 64 * 32 + i % 32, i / 32 % 2 * 4, 4}; };
-    const auto k_pair = [i](int at) { return Field{at + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2}; };
+  static constexpr BitPlace CodePlace(int i) {
+    const auto nibble = [i](int at) { return BitField{at + i / 32 * 16 + i % 16, i / 16 % 2 * 4, 4}; };
+    const auto k_nibble = [i](int at) { return BitField{at + i / 64 * 32 + i % 32, i / 32 % 2 * 4, 4}; };
+    const auto k_pair = [i](int at) { return BitField{at + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2}; };
     if (kType == DType::kQ4_0 || kType == DType::kIQ4_NL) return {nibble(2)};
     if (kType == DType::kQ4_1) return {nibble(4)};
     if (kType == DType::kQ5_0) return {nibble(6), {2 + i / 8, i % 8, 1}};
@@ -151,7 +151,7 @@ struct Block {
   }
 
   // Of the eight weights from i on, in a grid type. IQ3_XXS leaves out the last: it makes their parity even.
-  static constexpr Place SignsPlace(int i) {
+  static constexpr BitPlace SignsPlace(int i) {
     if (kType == DType::kIQ3_S) return {{74 + i / 8, 0, 8}};
     const int bit = 8 * 66 + i / 32 * 32 + i / 8 % 4 * 7;
     const int width = bit % 8 == 0 ? 7 : 8 - bit % 8;
@@ -159,19 +159,19 @@ struct Block {
   }
 
   // Of group g, in a block of several groups.
-  static constexpr Place ScalePlace(int g) {
+  static constexpr BitPlace ScalePlace(int g) {
     if (kType == DType::kQ2_K) return {{g, 0, 4}};
     if (kType == DType::kQ3_K) return {{96 + g % 8, g / 8 * 4, 4}, {104 + g % 4, g / 4 * 2, 2}};
     if (kType == DType::kQ6_K) return {{192 + g, 0, 8}};
     if (kType == DType::kIQ4_XS) return {{4 + g / 2, g % 2 * 4, 4}, {2 + g / 4, g % 4 * 2, 2}};
     if (kType == DType::kIQ3_XXS) return {{69 + 4 * g, 4, 4}};
     if (kType == DType::kIQ3_S) return {{106 + g / 2, g % 2 * 4, 4}};
-    return g < 4 ? Place{{4 + g, 0, 6}} : Place{{8 + g, 0, 4}, {g, 6, 2}};
+    return g < 4 ? BitPlace{{4 + g, 0, 6}} : BitPlace{{8 + g, 0, 4}, {g, 6, 2}};
   }
 
-  static constexpr Place MinPlace(int g) {
+  static constexpr BitPlace MinPlace(int g) {
     if (kType == DType::kQ2_K) return {{g, 4, 4}};
-    return g < 4 ? Place{{8 + g, 0, 6}} : Place{{8 + g, 4, 4}, {4 + g, 6, 2}};
+    return g < 4 ? BitPlace{{8 + g, 0, 6}} : BitPlace{{8 + g, 4, 4}, {4 + g, 6, 2}};
   }
 
   constexpr uint32_t Half(int at) const { return bytes[at] | bytes[at + 1] << 8; }
@@ -220,7 +220,7 @@ struct Block {
       digits = (digits | digits << 10) & 0x003F003F003F003FU;
       return ((digits | digits << 5) & 0x0707070707070707U) | one_to_a_byte(Signs(i)) << 3;
     } else {
-      const Place place = CodePlace(i);
+      const BitPlace place = CodePlace(i);
       const uint64_t high = kGroups == 1 && kLayout.bits == 5 ? one_to_a_byte(bytes[place.high.byte])
                                                               : place.high.ReadEight(bytes);
       return (place.low.ReadEight(bytes) | high << place.low.width) ^ 0x0101010101010101U * kCodeFlip;

@@ -6,9 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from harness.llama_cpp import QUANTISED
+from harness.llama_cpp import QUANTISED, SLOW_TO_QUANTISE
 from harness.logits import EXACT_TOLERANCE, kl_divergence, random_ids
 from harness.tiny_gguf import ARCHITECTURES
+
+EVERY_KIND = [pytest.param(kind, marks=[pytest.mark.full] * (kind in SLOW_TO_QUANTISE)) for kind in QUANTISED]
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def compare_errors(source, ours, theirs, kind):
     assert 0 < our_error <= 1.1 * their_error
 
 
-@pytest.mark.parametrize("kind", QUANTISED)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_weight_error_of_random_weights(convert, llama_cpp, tiny_model, tmp_path, kind):
     source = tiny_model("qwen3")
     theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", kind, "--pure")
@@ -80,7 +82,7 @@ def test_random_blocks_expand_as_in_the_gguf_package(convert, tiny_model, kind):
         assert np.array_equal(weights(tensor), weights(expanded[name])), name
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", *QUANTISED])
+@pytest.mark.parametrize("kind", ["F16", "BF16", *EVERY_KIND])
 def test_llama_cpp_runs_every_type(convert, llama_cpp, tiny_model, kind):
     source, ids = tiny_model("qwen35moe", fused_experts=True), random_ids(8)
     result = convert(source, kind.lower())

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from harness.llama_cpp import QUANTISED
+from harness.llama_cpp import QUANTISED, SLOW_TO_QUANTISE
 from harness.logits import assert_exact, every_way, kl_divergence, random_ids
 from harness.tiny_gguf import ARCHITECTURES, shape_of
 
@@ -40,7 +40,7 @@ def quantised_cases():
     """Every type on the architecture that has every op, and a mixed file of each. The rest are slow tests."""
     for architecture in ARCHITECTURES:
         for kind in PURE | MIXED:
-            quick = architecture == "qwen35moe" or kind == "Q3_K_M"
+            quick = (architecture == "qwen35moe" and kind not in SLOW_TO_QUANTISE) or kind == "Q3_K_M"
             marks = [] if quick else [pytest.mark.full]
             yield pytest.param((architecture, kind), id=f"{architecture}-{kind}", marks=marks)
 
@@ -89,6 +89,15 @@ def test_quantised(tandem, llama_cpp, tiny_model, tmp_path, dies, case):
     assert_exact(tandem, model, ids[:24], dies, exact[:24])
     has_experts = shape_of(architecture).experts > 0
     assert_fast_math_is_as_close_as_llama_cpp(tandem, llama_cpp, model, ids, dies, exact, has_experts)
+
+
+@pytest.mark.parametrize("kind", SLOW_TO_QUANTISE)
+def test_quantised_by_convert(tandem, llama_cpp, tiny_model, tmp_path, dies, kind):
+    model, ids = tmp_path / "model.gguf", random_ids(24)
+    tandem("convert", tiny_model("qwen3"), model, "--type", kind)
+    assert {t.tensor_type.name for t in gguf.GGUFReader(model).tensors} == {"F32", kind}
+    exact = llama_cpp.logits(llama_cpp.expand(model, tmp_path / "expanded.gguf"), ids)
+    assert_exact(tandem, model, ids, dies, exact)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", pytest.param("Q3_K", marks=pytest.mark.full)])

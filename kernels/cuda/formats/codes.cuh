@@ -25,15 +25,13 @@ TANDEM_DEVICE float Masked(uint32_t word, int bits, int index) {
   return __uint_as_float(word & ((1U << bits) - 1) << index * bits);
 }
 
-// Codes are taken this many at a time: the largest power of two that fits in 24 bits.
-__host__ __device__ constexpr int WindowCodes(int bits) { return bits <= 3 ? 8 : (bits <= 6 ? 4 : 2); }
-
 // Evenly spaced levels: one AND per weight, and at most one shift per window.
 template <DType kType>
 struct LinearCodes {
   static constexpr int kStepBits = LayoutOf(kType).bits;
   static constexpr int kZero = LayoutOf(kType).zero;
-  static constexpr int kWindow = WindowCodes(kStepBits);
+  // Codes are taken this many at a time: the largest power of two that fits in 24 bits.
+  static constexpr int kWindow = kStepBits <= 3 ? 8 : (kStepBits <= 6 ? 4 : 2);
   static constexpr int kWords = 4 * kStepBits;
   static constexpr int kTableWords = 0;
   static constexpr int kWindowBits = kWindow * kStepBits;

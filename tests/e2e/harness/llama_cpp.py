@@ -10,9 +10,9 @@ import numpy as np
 
 from harness.program import read_logits, run
 
-
 QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-QUANTISED += ["IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"]
+SLOW_TO_QUANTISE = ["IQ3_XXS", "IQ3_S", "IQ4_XS"]  # By llama-quantize.
+QUANTISED += [*SLOW_TO_QUANTISE, "IQ4_NL", "MXFP4"]
 
 
 class LlamaCpp:

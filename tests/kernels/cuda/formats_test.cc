@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cmath>
+#include <cstring>
 #include <random>
 #include <string>
 #include <vector>
@@ -42,6 +44,10 @@ std::vector<Four> PackAndRead(const std::vector<uint8_t>& file) {
     for (int i = 0; i < 2 * kLaneCols; i += 4) {
       const int row = i / kLaneCols;
       const int col = i % kLaneCols;
+      if constexpr (Side::kLoadsOneUnit) {
+        EXPECT_EQ(BitCast<uint32_t>(HalfBits(slab.side.LoadUnit(lane, row))),
+                  BitCast<uint32_t>(Side::Decode(packed.side).outer[row]));
+      }
       fours[((lane / 4 + 8 * row) * kSlabCols + lane % 4 * kLaneCols + col) / 4] = {
           packed.Weights(row, col), packed.Codes(row, col), Side::Decode(packed.side),
           Side::kSubCols,           Format::kZero,          Format::kWindow,
