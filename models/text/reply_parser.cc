@@ -118,7 +118,7 @@ class Splitter {
     json_.Push(rest_[0]);
     Move(1, call_text_);
     if (json_.depth() > 0) return;
-    std::optional<ToolCall> call = CallFromJson(Marked());
+    std::optional<ToolCall> call = CallFromJson(TextFrom(mark_));
     if (!call || tools_.count(call->name) == 0) return Reject();
     call_ = *std::move(call);
     state_ = &Splitter::AtCallEnd;
@@ -127,7 +127,7 @@ class Splitter {
   // Reads up to the '>' of <function=NAME> or <parameter=NAME>, and returns true once that has come.
   bool ReadsName(std::string& name, State next) {
     if (rest_[0] == '>') {
-      name = Marked();
+      name = TextFrom(mark_);
       return Takes(">", next);
     }
     if (rest_[0] == '<' || rest_[0] == '\n') {
@@ -176,7 +176,7 @@ class Splitter {
   }
 
   void AddArgument() {
-    std::string_view value = std::string_view(call_text_).substr(value_start_, value_end_ - value_start_);
+    std::string_view value = TextFrom(value_start_).substr(0, value_end_ - value_start_);
     if (!value.empty() && value.front() == '\n') value.remove_prefix(1);
     if (!value.empty() && value.back() == '\n') value.remove_suffix(1);
     const ParameterTypes& types = tools_.at(call_.name);
@@ -194,7 +194,7 @@ class Splitter {
     Move(rest_.size(), call_text_);
   }
 
-  std::string_view Marked() const { return std::string_view(call_text_).substr(mark_); }
+  std::string_view TextFrom(size_t start) const { return std::string_view{call_text_}.substr(start); }
 
   void Accept() {
     settled_.tool_calls.push_back(std::exchange(call_, {}));
