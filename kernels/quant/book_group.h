@@ -28,7 +28,7 @@ class BookGroup {
  public:
   explicit BookGroup(const float* values) : values_(values) {}
 
-  float Extreme() const { return Group<kSize, 0, 0>(values_).Extreme(); }
+  float Extreme() const { return Group<kSize, 0, 0>{values_}.Extreme(); }
 
   float Error(Grid grid) const {
     std::array<uint8_t, kSize> codes;
