@@ -67,11 +67,14 @@ class Analysis {
   void ListExchanges(int die) {
     transfers_[die].resize(logs_[die]->size());
     double* transfer = transfers_[die].data();
+    auto channel = channels_.end();
     for (const TimedLeg& timed : *logs_[die]) {
       if (timed.leg->is_exchange()) {
+        const Channel key = {timed.leg->label.kind, timed.leg->peer, die};
+        if (channel == channels_.end() || channel->first != key) channel = channels_.try_emplace(key).first;
         const Exchange exchange = {Since(die, timed.begin), Since(die, timed.end), transfer};
         *transfer = exchange.length();
-        channels_[{timed.leg->label.kind, timed.leg->peer, die}].push_back(exchange);
+        channel->second.push_back(exchange);
       }
       ++transfer;
     }
@@ -149,7 +152,8 @@ class Analysis {
   void BookDie(int die, int layers, double total, double scale, DieTrace& trace) const {
     trace.by_kind = {};
     trace.by_layer.assign(layers, {});
-    trace.spans.clear();
+    trace.spans.resize(3 * logs_[die]->size() + 1);  // The most that there can be.
+    TraceSpan* span = trace.spans.data();
     trace.barriers = 0;
     trace.barrier_ms = 0;
     double parts[3] = {};  // By Activity.
@@ -161,7 +165,7 @@ class Analysis {
       trace.by_kind[static_cast<int>(label.kind)].ms += ms;
       if (label.layer != kNoLayer) trace.by_layer[label.layer].ms += ms;
       if (label.kind != OpKind::kLaunch) {
-        trace.spans.push_back({now * scale, until * scale, activity, label.kind, label.layer});
+        *span++ = {now * scale, until * scale, activity, label.kind, label.layer};
       }
       now = until;
       return ms;
@@ -190,6 +194,7 @@ class Analysis {
       if (label.layer != kNoLayer) trace.by_layer[label.layer] += one;
     }
     spend(total, Activity::kWait, {OpKind::kIdle});
+    trace.spans.resize(span - trace.spans.data());
     trace.compute_ms = parts[static_cast<int>(Activity::kCompute)];
     trace.transfer_ms = parts[static_cast<int>(Activity::kTransfer)];
     trace.wait_ms = parts[static_cast<int>(Activity::kWait)];
