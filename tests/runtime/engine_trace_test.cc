@@ -121,10 +121,13 @@ TEST_P(LateDieTest, AKnownDelayIsTheOtherDiesWaiting) {
         ExpectSound(trace);
         const DieTrace& slow = trace.dies[late];
         const DieTrace& other = trace.dies[1 - late];
-        const double shared_wait_ms = gpu ? 0 : slow.wait_ms;
-        found = std::abs(other.wait_ms - shared_wait_ms - delay.ms()) < kToleranceMs &&
-                std::abs(slow.compute_ms - delay.ms()) < kToleranceMs && other.transfer_ms < kToleranceMs &&
-                (!gpu || Parts(other) >= 0.9 * trace.ms);
+        // Under `stream` the delay follows a receive, so the late die books it as part of that.
+        const bool in_exchange = scheme() == Scheme::kStream;
+        const double shared_wait_ms = in_exchange ? Parts(slow) - delay.ms() : slow.wait_ms;
+        found = std::abs(other.wait_ms - (gpu ? 0 : shared_wait_ms) - delay.ms()) < kToleranceMs &&
+                (in_exchange ? slow.barrier_ms >= delay.ms() - kToleranceMs
+                             : std::abs(slow.compute_ms - delay.ms()) < kToleranceMs) &&
+                other.transfer_ms < kToleranceMs && (!gpu || Parts(other) >= 0.9 * trace.ms);
         seen = absl::StrFormat(
             "of %.2f ms, die %d computed %.2f and waited %.2f; the other waited %.2f and transferred %.2f",
             trace.ms, late, slow.compute_ms, slow.wait_ms, other.wait_ms, other.transfer_ms);
