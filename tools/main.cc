@@ -16,6 +16,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "models/formats/temporary_name.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
 
@@ -66,11 +67,13 @@ void PrepareProcess() {
   std::signal(SIGBUS, [](int) {
     constexpr char kMessage[] = "\nerror: a model file shrank or became unreadable while in use; try again\n";
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage, sizeof(kMessage) - 1);
+    TemporaryName::RemoveAll();
     _exit(1);
   });
   // For exceptions on other threads, which main cannot catch.
   std::set_terminate([] {
     ReportException();
+    TemporaryName::RemoveAll();
     _exit(1);
   });
 
