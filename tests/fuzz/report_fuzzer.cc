@@ -11,6 +11,9 @@
 
 namespace tandem {
 
+// The main build embeds the style sheet, on which no report has any bearing.
+std::string_view ReportStyle() { return ""; }
+
 void Fuzz(std::string_view input) {
   const absl::StatusOr<Document> document = ReadReport(input, "report");
   if (!Accepted(document.status())) return;
