@@ -21,7 +21,7 @@ if [[ $goal ]]; then build=build-fuzz level=1; else build=build-fuzz-short level
 # fuzz TARGET ARGUMENT...: one run, whose output is shown only if it fails.
 fuzz() {
   local target=$1 log=$build/$1.log status=0 TIMEFORMAT='%U %S'
-  { time "$build/${target}_fuzzer" "-dict=tests/fuzz/dictionaries/$target.dict" -timeout=300 \
+  { time "$build/${target}_fuzzer" "-dict=tests/fuzz/dictionaries/$target.dict" -timeout=300 -print_funcs=0 \
     -rss_limit_mb=4096 -print_final_stats=1 "-artifact_prefix=$build/findings/$target-" "${@:2}" \
     "$build/seeds/$target" >"$log" 2>&1; } 2>"$log.time" || status=$?
   printf '%s\t%s\t%s\n' "$target" "$(awk '/^stat::number_of_executed_units/ { print $2 }' "$log")" \
