@@ -106,14 +106,17 @@ class Analysis {
     }
   }
 
-  // A receive that had to wait ends when its send does. The longest wait is the surest.
+  // No receive ends before its send has begun, and one that was waiting ends when its send does. So the
+  // message that allows the least slack is the surest. A long receive alone proves nothing: its die may have
+  // been held up afterwards.
   void TieMessages(int from, int to) {
     const absl::Span<const Exchange> sends = Find(OpKind::kSend, to, from);
     const absl::Span<const Exchange> receives = Find(OpKind::kReceive, from, to);
     std::optional<Tie> best;
     for (size_t i = 0; i < std::min(sends.size(), receives.size()); ++i) {
-      const double wait = receives[i].length() - sends[i].length();
-      if (!best || wait > best->certainty) best = Tie{from, to, sends[i].end - receives[i].end, wait};
+      const double transfer = std::min(sends[i].length(), receives[i].length());
+      const double shift = sends[i].begin + transfer - receives[i].end;
+      if (!best || shift > best->shift) best = Tie{from, to, shift, receives[i].length() - sends[i].length()};
     }
     if (best) ties_.push_back(*best);
   }

@@ -159,13 +159,14 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() - (kInputs > 1)) K
   }
 
   for (int items = shared.round.items();;) {
-    const Work work = {shared.items, items, block().staged, shared.table, shared.sums};
-    WithFormat(shared.team.type, [&](auto format) { MultiplyItems<kInputs>(format, work); });
+    const Work work = {shared.items, Uniform(items), block().staged, shared.table, shared.sums};
+    WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
+               [&](auto format) { MultiplyItems<kInputs>(format, work); });
     const Round round = shared.round;
     output.Add(block(), round);
     if (round.is_last) NoteEnd(job.end_times);
     if (round.ends_run) output.Write(block(), round.run);
-    if (round.is_last) return;
+    if (Uniform(round.is_last) != 0) return;
 
     const Round next = round.Next(job, shared.team);
     if (round.ends_run) {

@@ -35,6 +35,16 @@ struct Seat {
   }
 };
 
+// Tells the compiler that all lanes have this value. A loop that it knows to be uniform can keep addresses in
+// the warp's own registers, which saves an addition per look-up in a table. Kepler has none.
+TANDEM_DEVICE int Uniform(int value) {
+#if __CUDA_ARCH__ >= 750
+  return __shfl_sync(kAllLanes, value, 0);
+#else
+  return value;
+#endif
+}
+
 // The lane whose part of a slab this thread takes. Neighbours take the same columns, since shared memory
 // serves a 16-byte read twice as fast when pairs of lanes ask for one address.
 TANDEM_DEVICE int SlabLane(int lane) { return (lane & 24) + (lane & 1) * 4 + (lane >> 1 & 3); }
@@ -123,8 +133,7 @@ template <int kInputs, typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work) {
   const Seat seat;
   const int lane = SlabLane(seat.lane);
-  // The shuffle tells the compiler that the loop is uniform, which frees registers.
-  const int warp = __shfl_sync(kAllLanes, seat.warp, 0);
+  const int warp = Uniform(seat.warp);
   const Item* next = work.items + warp;
   const Item* const end = work.items + work.count;
   const float* x = work.staged + lane % 4 * kLanePitch;

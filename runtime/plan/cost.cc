@@ -18,20 +18,21 @@ namespace {
 constexpr double kBusGbPerS = 10;  // PCIe 3.0 x16, to another GPU or to the host.
 constexpr double kGpuBarrierUs = 10;
 constexpr double kCpuBarrierUs = 2;
+constexpr double kLeastMessageUs = 4;  // It has fences and an acknowledgement, which a sum does without.
 
-// Measured on two partitions of an H100, for 8 KB.
+// Measured by `tandem probe` on two partitions of an H100: 8 KB, 64 deep, in a graph where that can be.
 double PartitionBarrierUs(Comm comm) {
   switch (comm) {
     case Comm::kNccl:
-      return 7.5;
+      return 6.1;
     case Comm::kNcclSendRecv:
-      return 9.4;
+      return 8.2;
     case Comm::kCopy:
-      return 23;
+      return 20.6;
     case Comm::kHost:
-      return 4;
+      return 4.9;
     default:
-      return 1.6;
+      return 2.0;
   }
 }
 
@@ -75,8 +76,8 @@ Streaming Balance(double local_gb_per_s, double remote_gb_per_s, double barrier_
   constexpr size_t kNever = std::numeric_limits<size_t>::max();
   const double share = remote_gb_per_s / (local_gb_per_s + remote_gb_per_s);
   if (!(local_gb_per_s > 0 && share > 0 && share <= 1)) return {0, kNever};
-  // A message each way, each with work on both dies; against the owner's time for the rows it gives away.
-  const double hand_off_us = 4 * barrier_us;
+  // A message each way, each with a kernel on both dies; against the owner's time for the rows it gives away.
+  const double hand_off_us = 4 * std::max(barrier_us, kLeastMessageUs);
   const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
   return {share, min_bytes < 0x1p60 ? static_cast<size_t>(std::llround(min_bytes)) : kNever};
 }

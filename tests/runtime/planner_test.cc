@@ -410,7 +410,7 @@ TEST_F(PlannerTest, PredictsExchanges) {
   // Four chunks pass two stages in five turns.
   EXPECT_NEAR(layer.predicted_prefill_tokens_per_s / single.predicted_prefill_tokens_per_s, 8 / 5.0, 0.01);
   EXPECT_NEAR(PlanOf("scheme=tp comm=copy").predicted_ms - PlanOf("scheme=tp").predicted_ms,
-              80 * (0.023 - 0.0016), 1e-9);
+              80 * (0.0206 - 0.002), 1e-9);
 }
 
 TEST_F(PlannerTest, AutoTakesTheFastestSchemeThatFits) {

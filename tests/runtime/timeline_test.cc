@@ -163,6 +163,22 @@ TEST_P(TimelineTest, NobodyWaitsForAMessageThatWasSentEarly) {
   EXPECT_NEAR(trace.dies[1].wait_ms, 2 + 2.1, tolerance);
 }
 
+TEST_P(TimelineTest, AHoldUpAfterAReceiveDoesNotShiftTheOtherDie) {
+  const Leg to_helper = {{OpKind::kSend, 0}, 0, 1};
+  const Leg from_helper = {{OpKind::kReceive, 0}, 1, 1};
+  const Leg from_owner = {{OpKind::kReceive, 0}, 0, 0};
+  const Leg to_owner = {{OpKind::kSend, 0}, 1, 0};
+  Simulation simulation(GetParam());
+  for (const double at : {0, 40200}) {
+    simulation.Add(0, to_helper, at, at + 20);
+    simulation.Add(0, from_helper, at + 50, at == 0 ? 40200 : at + 100);
+    simulation.Add(1, from_owner, at == 0 ? 0 : 150, at + 20);
+    simulation.Add(1, to_owner, at + 80, at + 100);
+  }
+  const StepTrace trace = simulation.Trace(40.4);
+  for (const DieTrace& die : trace.dies) EXPECT_NEAR(die.barrier_ms, 40.2, 0.1 + Tolerance(40, 4));
+}
+
 TEST(ItineraryTest, OnlyAnExchangeWithNoOpBesideItNeedsAStamp) {
   ProjectOp product;
   product.targets[product.target_count++].matrix = {nullptr, DType::kF32, 16, 8};
