@@ -5,15 +5,18 @@ TANDEM_LLAMA_CPP  the prefix of a llama.cpp installation (default: the one that 
 TANDEM_TEST_DIES  the two GPU dies to test on, as for --dies; empty for none
 """
 
+import functools
 import os
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
 
-from harness import tiny_gguf
+from harness import reciter, tiny_gguf
 from harness.llama_cpp import LlamaCpp
 from harness.program import Tandem, run
+from harness.server import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -117,3 +120,21 @@ def real_model():
 def smollm2(real_model):
     """The folder of a small trained chat model."""
     return real_model(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def reciting_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return reciter.write(tmp_path_factory.mktemp("reciter") / "reciter.gguf")
+
+
+@pytest.fixture(scope="session")
+def serve(tandem: Tandem, reciting_model: Path) -> Callable[..., Server]:
+    """`with serve("--queue", 1) as server` serves the reciting model; the options are those of Server."""
+    return functools.partial(Server, tandem.path, reciting_model, "--dies", "cpu:2", "--threads", 2)
+
+
+@pytest.fixture(scope="session")
+def server(serve: Callable[..., Server]) -> Iterator[Server]:
+    """The reciting model, served with the defaults."""
+    with serve() as running:
+        yield running

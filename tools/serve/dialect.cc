@@ -1,0 +1,201 @@
+#include "tools/serve/dialect.h"
+
+#include <climits>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "models/text/chat_prompt.h"
+
+namespace tandem {
+namespace {
+
+// Each is searched for on the scheduler's thread.
+constexpr size_t kMaxStops = 64;
+constexpr size_t kMaxStopBytes = 1024;
+
+uint64_t RandomBits() {
+  thread_local std::mt19937_64 random = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  return random();
+}
+
+uint64_t ReadSeed(const Fields& fields) {
+  if (fields["seed"].is_number_unsigned()) return fields["seed"].get<uint64_t>();
+  const int64_t seed = fields.Integer("seed", INT64_MIN, INT64_MAX).value_or(-1);
+  return seed == -1 ? RandomBits() : static_cast<uint64_t>(seed);
+}
+
+// {"ID": BIAS}, or llama-server's [[ID, BIAS]]. A bias of false bans the token.
+void ReadLogitBias(const Fields& fields, int vocabulary, std::map<Token, float>& biases) {
+  const auto add = [&](std::optional<int64_t> token, const Json& bias) {
+    const bool valid = bias == false || (bias.is_number() && std::fabs(bias.get<double>()) <= 1e6);
+    if (!token || *token < 0 || *token >= vocabulary || !valid) return false;
+    biases[static_cast<Token>(*token)] = bias.is_number() ? bias.get<float>() : -INFINITY;
+    return true;
+  };
+  const Json& given = fields["logit_bias"];
+  bool valid = given.is_null() || given.is_structured();
+  for (auto entry = given.begin(); valid && entry != given.end(); ++entry) {
+    if (int64_t token = 0; given.is_object()) {
+      valid = absl::SimpleAtoi(entry.key(), &token) && add(token, *entry);
+    } else {
+      valid =
+          entry->is_array() && entry->size() == 2 && add(WholeNumber((*entry)[0], 0, INT_MAX), (*entry)[1]);
+    }
+  }
+  if (valid) return;
+  fields.Reject("logit_bias", absl::StrCat("map token ids from 0 to ", vocabulary - 1,
+                                           " to numbers from -1e6 to 1e6, or to false"));
+}
+
+void ReadStops(const Fields& fields, const Tokenizer& tokenizer, Job& job) {
+  const auto reject = [&] {
+    fields.Reject("stop", absl::StrCat("be a string or a list of at most ", kMaxStops, ", each of at most ",
+                                       kMaxStopBytes, " bytes"));
+  };
+  const Json& given = fields["stop"];
+  if (given.is_object() || given.size() > kMaxStops) return reject();
+  for (const Json& stop : given) {  // A lone value iterates as a list of one.
+    if (!stop.is_string() || stop.get_ref<const std::string&>().size() > kMaxStopBytes) return reject();
+    job.format.stop.push_back(stop.get<std::string>());
+    // A control token is no part of the text, where stop strings are sought.
+    const std::optional<Token> token = tokenizer.FindSpecial(job.format.stop.back());
+    if (token && tokenizer.IsControl(*token)) job.request.end_tokens.push_back(*token);
+  }
+}
+
+Json DescribeToken(Token token, float logprob, const Tokenizer& tokenizer) {
+  const std::string_view bytes = tokenizer.Bytes(token);
+  Json entry;
+  entry["token"] = bytes;
+  entry["logprob"] = std::max(logprob, -9999.0F);  // JSON has no infinity.
+  entry["bytes"] = std::vector<int>(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                    reinterpret_cast<const uint8_t*>(bytes.data()) + bytes.size());
+  return entry;
+}
+
+}  // namespace
+
+void ReadSampling(const Fields& fields, const ServedModel& model, Job& job) {
+  SamplerConfig& sampler = job.request.sampler;
+  const auto real = [&](const char* name, double low, double high, double& value) {
+    value = fields.Real(name, low, high).value_or(value);
+  };
+  real("temperature", 0, 100, sampler.temperature);
+  real("top_p", 0, 1, sampler.top_p);
+  real("min_p", 0, 1, sampler.min_p);
+  real("repetition_penalty", 0.01, 100, sampler.repeat_penalty);
+  real("repeat_penalty", 0.01, 100, sampler.repeat_penalty);
+  real("presence_penalty", -2, 2, sampler.presence_penalty);
+  real("frequency_penalty", -2, 2, sampler.frequency_penalty);
+  if (const auto top_k = fields.Integer("top_k", -1, INT_MAX)) sampler.top_k = std::max<int>(*top_k, 0);
+  if (const auto window = fields.Integer("repeat_last_n", -1, INT_MAX)) {
+    sampler.penalty_window = *window < 0 ? model.engine.config.context : static_cast<int>(*window);
+  }
+  sampler.seed = ReadSeed(fields);
+  ReadLogitBias(fields, model.engine.vocabulary, sampler.logit_bias);
+  for (const auto& [name, off] : {std::pair("mirostat", 0), {"typical_p", 1}, {"tfs_z", 1}}) {
+    if (!fields[name].is_null() && fields[name] != off) {
+      fields.Reject(
+          name, absl::StrCat("be ", off, " or left out; tandem lacks that sampler, so use min_p or top_p"));
+    }
+  }
+  if (!fields.Bool("ignore_eos").value_or(false))
+    job.request.end_tokens = model.tokenizer.end_of_generation();
+  ReadStops(fields, model.tokenizer, job);
+}
+
+void ReadTokenLimit(const Fields& fields, const char* name, int lowest, Job& job) {
+  const int64_t limit = fields.Integer(name, lowest, INT64_MAX).value_or(-1);
+  if (limit >= 0) job.request.max_tokens = static_cast<int>(std::min<int64_t>(limit, INT_MAX));
+}
+
+void ReadLogprobs(const Fields& fields, Job& job) {
+  job.request.logprobs = fields.Bool("logprobs").value_or(false);
+  job.request.top_logprobs =
+      static_cast<int>(fields.Integer("top_logprobs", 0, Request::kMaxTopLogprobs).value_or(0));
+  if (job.request.top_logprobs > 0 && !job.request.logprobs)
+    fields.Reject("top_logprobs", "come with logprobs: true");
+}
+
+std::vector<Token> ReadTokens(const Fields& fields, const char* name, const Json& ids,
+                              const ServedModel& model) {
+  std::vector<Token> tokens;
+  if (!ids.is_null() && !ids.is_array()) fields.Reject(name, "be a list of token ids");
+  for (const Json& id : ids) {
+    const std::optional<int64_t> token = WholeNumber(id, 0, model.engine.vocabulary - 1);
+    if (!token) {
+      fields.Reject(absl::StrCat(name, "[", tokens.size(), "]"),
+                    absl::StrCat("be a token id from 0 to ", model.engine.vocabulary - 1));
+      break;
+    }
+    tokens.push_back(static_cast<Token>(*token));
+  }
+  return tokens;
+}
+
+void SuggestToTemplate(Json& request, const char* name, const Json& value) {
+  Json& variables = request["chat_template_kwargs"];
+  if ((variables.is_null() || variables.is_object()) && variables[name].is_null()) variables[name] = value;
+}
+
+absl::Status SetChatPrompt(const Json& request, const ServedModel& model, Job& job) {
+  RETURN_IF_ERROR(model.chat.status());
+  ASSIGN_OR_RETURN(ChatPrompt prompt, PrepareChat(*model.chat, model.tokenizer, request));
+  job.request.prompt = std::move(prompt.tokens);
+  job.request.snapshot_at = std::move(prompt.snapshot_at);
+  prompt.reply.stop = std::move(job.format.stop);
+  job.format = std::move(prompt.reply);
+  return absl::OkStatus();
+}
+
+bool HitLimit(const Outcome& outcome) {
+  return outcome.reason == Outcome::Reason::kTokenLimit || outcome.reason == Outcome::Reason::kContextFull;
+}
+
+Json DescribeLogprobs(const Piece& piece, const Tokenizer& tokenizer) {
+  Json entries = Json::array();
+  for (const auto& [event, dies] : piece.tokens) {
+    if (event.is_end || !event.logprob) continue;
+    Json entry = DescribeToken(event.token, *event.logprob, tokenizer);
+    Json& best = entry["top_logprobs"] = Json::array();
+    for (const auto& [token, logprob] : event.top_logprobs)
+      best.push_back(DescribeToken(token, logprob, tokenizer));
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+Json DescribeTimings(const Outcome& outcome) {
+  Json timings;
+  const auto phase = [&](const std::string& name, int tokens, int timed_tokens, double ms) {
+    timings[name + "_n"] = tokens;
+    timings[name + "_ms"] = ms;
+    if (timed_tokens <= 0 || ms <= 0) return;
+    timings[name + "_per_token_ms"] = ms / timed_tokens;
+    timings[name + "_per_second"] = 1000 * timed_tokens / ms;
+  };
+  const int computed = outcome.prompt_tokens - outcome.cached_tokens;
+  timings["cache_n"] = outcome.cached_tokens;
+  phase("prompt", computed, computed, outcome.prompt_ms);
+  // The first token's time is the prompt's.
+  phase("predicted", outcome.generated_tokens, outcome.generated_tokens - 1, outcome.decode_ms);
+  timings["queue_ms"] = outcome.queue_ms;
+  return timings;
+}
+
+std::string RandomId(std::string_view prefix) {
+  constexpr std::string_view kSymbols = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+  std::string id(prefix);
+  for (int i = 0; i < 24; ++i) id += kSymbols[RandomBits() % kSymbols.size()];
+  return id;
+}
+
+}  // namespace tandem

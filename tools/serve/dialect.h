@@ -1,0 +1,43 @@
+// What the OpenAI and the Ollama routes have in common.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tools/serve/fields.h"
+#include "tools/serve/job.h"
+
+namespace tandem {
+
+// Reads the sampler's settings, `stop` and `ignore_eos`, which both dialects name alike.
+void ReadSampling(const Fields& fields, const ServedModel& model, Job& job);
+
+// Reads a limit on the reply's tokens, for which anything from `lowest` to -1 means none.
+void ReadTokenLimit(const Fields& fields, const char* name, int lowest, Job& job);
+
+// Reads `logprobs` as a switch, and `top_logprobs`.
+void ReadLogprobs(const Fields& fields, Job& job);
+
+// `ids`, the value of the field `name`, as tokens.
+std::vector<Token> ReadTokens(const Fields& fields, const char* name, const Json& ids,
+                              const ServedModel& model);
+
+// Sets a variable for the chat template, unless the request does so itself.
+void SuggestToTemplate(Json& request, const char* name, const Json& value);
+
+// Sets the prompt, and how to read the reply, from a chat-completions request.
+absl::Status SetChatPrompt(const Json& request, const ServedModel& model, Job& job);
+
+bool HitLimit(const Outcome& outcome);
+
+// A list of {token, logprob, bytes, top_logprobs}, without an end token.
+Json DescribeLogprobs(const Piece& piece, const Tokenizer& tokenizer);
+
+// As llama-server's `timings`.
+Json DescribeTimings(const Outcome& outcome);
+
+// `prefix` and 24 random letters and digits.
+std::string RandomId(std::string_view prefix);
+
+}  // namespace tandem

@@ -1,0 +1,49 @@
+// Reads the fields of a request, with errors that start with the field's name in single quotes.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/status.h"
+
+namespace tandem {
+
+using Json = nlohmann::ordered_json;
+
+// On one line. Bytes that are not UTF-8 become U+FFFD.
+std::string JsonText(const Json& json);
+
+// The members of an object. Null counts as absent. A wrong value reads as absent too, and the first of them
+// leaves its error in `status`.
+class Fields {
+ public:
+  Fields(const Json& object, absl::Status& status, std::string prefix = "")
+      : object_(object), status_(status), prefix_(std::move(prefix)) {}
+
+  const Json& operator[](const char* name) const;
+
+  std::optional<bool> Bool(const char* name) const;
+  std::optional<int64_t> Integer(const char* name, int64_t low, int64_t high) const;
+  std::optional<double> Real(const char* name, double low, double high) const;
+  std::optional<std::string> Text(const char* name) const;
+  Fields Object(const char* name) const;
+
+  // "'NAME' must RULE".
+  void Reject(const std::string& name, const std::string& rule) const;
+
+  // Rejects a feature that tandem lacks, unless the field is absent, false or empty.
+  void Unsupported(const char* name, const std::string& reason) const;
+
+ private:
+  const Json& object_;
+  absl::Status& status_;
+  std::string prefix_;
+};
+
+// Also 8.0. Nothing unless it lies from `low` to `high`.
+std::optional<int64_t> WholeNumber(const Json& value, int64_t low, int64_t high);
+
+}  // namespace tandem

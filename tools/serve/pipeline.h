@@ -1,0 +1,72 @@
+// Takes each request from its body to its answer, whatever its route.
+//
+//   server's thread     owns the exchange: submits, cancels and writes
+//   a worker            parses, renders and tokenizes; words a reply that is not streamed
+//   scheduler's thread  takes each token's text apart, since a stop string must end the request at once
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "runtime/scheduler.h"
+#include "tools/serve/http.h"
+#include "tools/serve/job.h"
+#include "tools/serve/metrics.h"
+#include "tools/serve/report_folder.h"
+#include "tools/serve/worker.h"
+
+namespace tandem {
+
+inline constexpr char kJsonType[] = "application/json; charset=utf-8";
+
+int HttpStatus(const absl::Status& status);
+
+// For the server's thread. Destroy it after that thread and the scheduler have stopped.
+class Pipeline {
+ public:
+  // All must outlive it. `errors` words what goes wrong, and `reports` may be null.
+  Pipeline(HttpServer& server, HttpHandler& errors, Scheduler& scheduler, const ServedModel& model,
+           ReportFolder* reports);
+
+  void Start(JobReader read, std::shared_ptr<HttpExchange> exchange, std::string body);
+
+  // Ends every open request with this error, without waiting for the dies.
+  void FailAll(const absl::Status& status);
+
+  std::string MetricsText() const { return metrics_.Text(scheduler_.statistics(), model_.engine); }
+
+ private:
+  struct Call;
+  using CallPtr = std::shared_ptr<Call>;
+
+  // On a worker.
+  void Read(const CallPtr& call, JobReader read);
+
+  // On the server's thread. They do nothing once a call is no longer open.
+  void Submit(const CallPtr& call);
+  void Fail(const CallPtr& call, const absl::Status& status);
+  std::shared_ptr<HttpExchange> Close(const CallPtr& call);
+
+  // On the scheduler's thread.
+  bool OnToken(const CallPtr& call, const TokenEvent& event);
+  void OnEnd(const CallPtr& call, Outcome outcome);
+  void Deliver(const CallPtr& call, Piece piece);
+  void Record(Call& call, const Outcome& outcome);
+
+  HttpServer& server_;
+  HttpHandler& errors_;
+  Scheduler& scheduler_;
+  const ServedModel& model_;
+  ReportFolder* const reports_;
+  Metrics metrics_;
+  std::unordered_map<CallPtr, std::shared_ptr<HttpExchange>> open_;
+
+  // Large requests have a worker of their own, so that they do not hold up the others.
+  Worker small_work_;
+  Worker large_work_;
+  Worker log_;  // Standard error can block.
+};
+
+}  // namespace tandem

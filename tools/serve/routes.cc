@@ -1,0 +1,123 @@
+#include "tools/serve/routes.h"
+
+#include "absl/strings/match.h"
+#include "models/formats/messages.h"
+#include "tools/serve/ollama.h"
+#include "tools/serve/openai.h"
+#include "tools/serve/page.h"
+
+namespace tandem {
+namespace {
+
+enum class Kind : uint8_t { kPage, kHealth, kMetrics, kAboutModel, kJob };
+
+struct Endpoint {
+  std::string_view path;
+  Kind kind;
+  JobReader read = nullptr;                               // For kJob, the only kind that takes a body.
+  std::string (*describe)(const ServedModel&) = nullptr;  // For kAboutModel.
+};
+
+constexpr Endpoint kEndpoints[] = {
+    {"/", Kind::kPage},
+    {"/health", Kind::kHealth},
+    {"/metrics", Kind::kMetrics},
+    {"/tokenize", Kind::kJob, openai::ReadTokenize},
+    {"/chat/completions", Kind::kJob, openai::ReadChat},
+    {"/completions", Kind::kJob, openai::ReadCompletion},
+    {"/models", Kind::kAboutModel, nullptr, openai::Models},
+    {"/models/", Kind::kAboutModel, nullptr, openai::Model},
+    {"/api/chat", Kind::kJob, ollama::ReadChat},
+    {"/api/generate", Kind::kJob, ollama::ReadGenerate},
+    {"/api/show", Kind::kJob, ollama::ReadShow},
+    {"/api/tags", Kind::kAboutModel, nullptr, ollama::Models},
+    {"/api/ps", Kind::kAboutModel, nullptr, ollama::Models},
+    {"/api/version", Kind::kAboutModel, nullptr, ollama::Version},
+};
+
+// Clients differ on whether /v1 belongs to the base URL, so it may be left out.
+const Endpoint* Find(std::string_view path) {
+  if (path.size() > 4 && path.substr(0, 4) == "/v1/") path.remove_prefix(3);
+  if (path.substr(0, 8) == "/models/") path = "/models/";  // Any name is the one model.
+  for (const Endpoint& route : kEndpoints) {
+    if (route.path == path) return &route;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Routes::Routes(Access access, bool loopback)
+    : access_(std::move(access)), loopback_(loopback), page_(ChatPage()) {}
+
+void Routes::Open(const ServedModel& model, Pipeline& pipeline) {
+  model_ = &model;
+  pipeline_ = &pipeline;
+  state_ = absl::OkStatus();
+}
+
+void Routes::Close(const absl::Status& reason) {
+  state_ = absl::UnavailableError(reason.message());
+  if (pipeline_) pipeline_->FailAll(reason);
+}
+
+std::optional<HttpResponse> Routes::Screen(const HttpHead& head) {
+  if (const absl::Status site = access_.CheckSite(head, loopback_); !site.ok()) return Refuse(head, site);
+  if (head.method == "OPTIONS") return HttpResponse{204, "", ""};  // A browser's preflight has no key.
+  const Endpoint* route = Find(head.path);
+  if (!route || (route->kind != Kind::kPage && route->kind != Kind::kHealth)) {
+    if (const absl::Status key = access_.CheckKey(head); !key.ok()) return Refuse(head, key);
+  }
+  if (!route) {
+    return Refuse(head, 404,
+                  "there is no route " + Quoted(head.path) +
+                      "; for replies use /v1/chat/completions, /v1/completions, /api/chat or /api/generate");
+  }
+  const bool takes_body = route->kind == Kind::kJob;
+  if (takes_body ? head.method != "POST" : head.method != "GET" && head.method != "HEAD") {
+    HttpResponse response =
+        Refuse(head, 405, takes_body ? "use POST for this route" : "use GET for this route");
+    response.headers.emplace_back("Allow", takes_body ? "POST" : "GET, HEAD");
+    return response;
+  }
+  if (route->kind == Kind::kPage) return page_;
+  if (!state_.ok()) return Refuse(head, state_);
+  switch (route->kind) {
+    case Kind::kHealth:
+      return HttpResponse{200, kJsonType, R"({"status":"ok"})"};
+    case Kind::kMetrics:
+      return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8", pipeline_->MetricsText()};
+    case Kind::kAboutModel:
+      return HttpResponse{200, kJsonType, route->describe(*model_)};
+    default:
+      return std::nullopt;
+  }
+}
+
+void Routes::Handle(std::shared_ptr<HttpExchange> exchange, std::string body) {
+  if (!state_.ok()) return exchange->Respond(Refuse(exchange->head(), state_));
+  const JobReader read = Find(exchange->head().path)->read;
+  pipeline_->Start(read, std::move(exchange), std::move(body));
+}
+
+HttpResponse Routes::Refuse(const HttpHead& head, const absl::Status& status) {
+  return Refuse(head, HttpStatus(status), std::string{status.message()});
+}
+
+HttpResponse Routes::Refuse(const HttpHead& head, int status, std::string_view message) {
+  const bool of_ollama = absl::StartsWith(head.path, "/api/");
+  HttpResponse response = {status, kJsonType,
+                           of_ollama ? ollama::Error(message) : openai::Error(status, message)};
+  if (status == 503) response.headers.emplace_back("Retry-After", "2");
+  if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+HttpHeaders Routes::CommonHeaders(const HttpHead& head) {
+  HttpHeaders headers = access_.CorsHeaders(head);
+  headers.emplace_back("Cache-Control", "no-store");
+  headers.emplace_back("X-Content-Type-Options", "nosniff");
+  return headers;
+}
+
+}  // namespace tandem

@@ -1,0 +1,33 @@
+// What the routes know of the model.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "models/checkpoint.h"
+#include "models/text/chat_template.h"
+#include "models/text/tokenizer.h"
+#include "runtime/engine.h"
+
+namespace tandem {
+
+// Immutable once the server is ready, so threads may share it.
+struct ServedModel {
+  // All but `engine`, which is known after loading.
+  static absl::StatusOr<ServedModel> Describe(std::string name, const Checkpoint& checkpoint,
+                                              absl::StatusOr<ChatTemplate> chat);
+
+  std::string name;
+  Tokenizer tokenizer;
+  absl::StatusOr<ChatTemplate> chat;  // For a base model, what to tell a client that wants to chat.
+  std::string architecture = {};
+  std::string weight_type = {};  // That of most weights.
+  uint64_t parameters = 0;
+  uint64_t bytes = 0;
+  std::time_t started = 0;
+  EngineInfo engine = {};
+};
+
+}  // namespace tandem
