@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -57,12 +58,12 @@ def test_the_report_has_its_fixed_fields_and_no_zero_for_a_figure(probed, dies):
 
 def test_every_view_warns_and_a_saved_report_shows_the_same(tandem, probed, dies):
     folder, text, report = probed
-    shown = tandem("report", folder / "p.json", "--csv", folder / "p.csv").stdout
+    tandem("report", folder / "p.json", "--csv", folder / "p.csv")
     assert tandem("report", folder / "p.json").stdout == text
     assert "Predicted fastest" in text and "Not measured" in text
     table = (folder / "p.csv").read_text(encoding="utf-8-sig")
     for view in (text, (folder / "p.html").read_text()):
-        assert ("no link between them" in " ".join(view.split())) is not dies.startswith("cuda"), shown
+        assert ("no link between them" in " ".join(view.split())) is not dies.startswith("cuda")
     rows = {tuple(row[:3]): row[3] for row in csv.reader(table.splitlines()) if len(row) > 3}
     assert float(rows["sweep", "1024", "both.gb_per_s"]) == pytest.approx(
         report["sweep"][0]["both"]["gb_per_s"]
@@ -74,6 +75,12 @@ def test_a_plan_from_the_probe_uses_its_rate(tandem, probed, tiny_model):
     plan = json.loads(tandem("plan", tiny_model("qwen3"), "--probe", folder / "p.json", "--json", "-").stdout)
     assert plan["config"]["dies"] == report["config"]["dies"]
     assert f"reads {report['streaming'][1]['local_gb_per_s']:.4g} GB/s" in plan["assumptions"][1]
+
+
+def test_a_probe_of_version_1_still_opens_and_plans(tandem, tiny_model):
+    path = Path(__file__).parent / "saved_reports" / "probe" / "1.json"
+    assert "at 168.9 ms per token" in " ".join(tandem("report", path).stdout.split())
+    assert "us (measured)" in tandem("plan", tiny_model("qwen3"), "--probe", path).stdout
 
 
 @pytest.mark.parametrize(
@@ -95,6 +102,7 @@ def test_wrong_usage_is_refused(tandem, flags, message):
 def invented_k80():
     """Round figures, none of them measured."""
     assumed = {"prefill_rows": 512, "read_gb_per_s": 150, "launch_us": 5, "prefill_tflops": 1.5}
+    assumed |= {"multiprocessors": 13, "gigahertz": 0.8, "tensor_cores": False}
     die = {"kind": "cuda", "free_bytes": 11441 << 20, "can_page": False, "assumed": assumed}
     shape = {"cols": 2048, "identical": True, "remote_gb_per_s": 9, "contended": {"remote_gb_per_s": 7}}
     barrier = {"name": "peer", "comm": "peer", "single_us": 90}
@@ -136,14 +144,17 @@ def test_a_plan_needs_no_gpu_and_says_what_was_measured(plan_with):
     plan = plan_with(invented_k80(), "--scheme", "stream", encoding="utf-16")
     assert [die["name"] for die in plan["dies"]] == ["Tesla K80 (cuda:2)", "Tesla K80 (cuda:3)"]
     assert "as measured in" in plan["assumptions"][0]
-    assert plan["assumptions"][1:] == [
-        "a die reads 100 GB/s, takes 10 us per op, and does 1.5 TFLOP/s in prefill",
+    assert plan["assumptions"][1].startswith(
+        "a die reads 100 GB/s, takes 10 us per kernel, and does 1.5 TFLOP/s"
+    )
+    assert "13 multiprocessors" in plan["assumptions"][1] and "800 MHz" in plan["assumptions"][1]
+    assert plan["assumptions"][-2:] == [
         "an exchange by --comm peer takes 20 us (measured), and moves 12 GB/s (measured)",
         "a die reads the other's weights at 7 GB/s (measured)",
     ]
     assert plan["streaming"]["share"] == pytest.approx(7 / 107)
     eager = " ".join(plan_with(invented_k80(), "--scheme", "tp", "--graphs", "off")["assumptions"])
-    assert "12 us per op" in eager and "50 us (measured)" in eager
+    assert "12 us per kernel" in eager and "50 us (measured)" in eager
     assert "us (measured)" not in " ".join(plan_with(invented_k80(), "--comm", "nccl")["assumptions"])
 
 

@@ -31,6 +31,11 @@ void AddDies(const Results& results, const Machine& machine, Json& report) {
                       {"launch_us", info.launch_us},
                       {"prefill_tflops", info.prefill_tflops}};
     if (info.overhead_bytes > 0) die["assumed"]["overhead_bytes"] = info.overhead_bytes;
+    if (info.multiprocessors > 0) {
+      die["assumed"].update({{"multiprocessors", info.multiprocessors},
+                             {"gigahertz", info.gigahertz},
+                             {"tensor_cores", info.tensor_cores}});
+    }
     if (!results.reads.empty()) {
       die["read_gb_per_s"] = results.reads[index].local_gb_per_s;
       SetIf(die, "remote_read_gb_per_s", results.reads[index].remote_gb_per_s);

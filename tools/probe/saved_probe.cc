@@ -34,7 +34,7 @@ RunConfig ParseOption(const char* name, const Field& field) {
 }
 
 DieInfo ParseDie(const Field& field, DieKind kind) {
-  constexpr double kMostRows = 1 << 14;
+  constexpr double kMost = 1 << 14;
   DieInfo die;
   die.kind = kind;
   die.name = field["name"].Text();
@@ -42,10 +42,15 @@ DieInfo ParseDie(const Field& field, DieKind kind) {
   die.can_page = field["can_page"].Bool();
   const Field assumed = field["assumed"];
   die.overhead_bytes = static_cast<size_t>(assumed["overhead_bytes"].OptionalNumber().value_or(0));
-  die.prefill_rows = static_cast<int>(std::clamp(assumed["prefill_rows"].Number(), 1.0, kMostRows));
+  die.prefill_rows = static_cast<int>(std::clamp(assumed["prefill_rows"].Number(), 1.0, kMost));
   die.read_gb_per_s = Positive(assumed["read_gb_per_s"]);
   die.launch_us = Positive(assumed["launch_us"]);
   die.prefill_tflops = Positive(assumed["prefill_tflops"]);
+  if (assumed["multiprocessors"].present()) {
+    die.multiprocessors = static_cast<int>(std::clamp(assumed["multiprocessors"].Number(), 1.0, kMost));
+    die.gigahertz = Positive(assumed["gigahertz"]);
+    die.tensor_cores = assumed["tensor_cores"].Bool();
+  }
   return die;
 }
 
@@ -156,7 +161,7 @@ std::vector<std::string> SavedProbe::ApplyTo(Machine& machine, Graphs graphs, bo
 
   std::vector<std::string> names;
   if (read_gb_per_s_) names.emplace_back("the matvec's rate");
-  if (launch_us) names.emplace_back("the time per op");
+  if (launch_us) names.emplace_back("the time per kernel");
   if (!barriers_.empty()) names.emplace_back("barriers");
   if (copy_gb_per_s_) names.emplace_back("the rate of copies");
   if (remote_gb_per_s_) names.emplace_back("the rate of remote reads");

@@ -206,9 +206,14 @@ TEST_F(ProbeTest, StreamingGivesTheSimulatedRatesOverRotatingBuffers) {
   EXPECT_EQ(pair_->BuffersSeen(), 5);
   EXPECT_NEAR(shape.local_gb_per_s, Seen(shape.bytes, kLocalGbPerS, 5), 1e-6);
   EXPECT_NEAR(shape.contended_local_gb_per_s.value_or(0), shape.local_gb_per_s, 1e-6);
+  // A copy moves the die's own layout, which may be larger than the weights that its rate counts.
+  const size_t stored =
+      subject_->pair->dies()[0]->footprint().MatrixBytes({nullptr, DType::kQ3_K, 256, 2048});
+  const double copy_gb_per_s =
+      Seen(stored, kCopyGbPerS, 5) * static_cast<double>(shape.bytes) / static_cast<double>(stored);
   for (const StreamingResult::Helper& helper : {shape.idle, shape.contended}) {
     EXPECT_NEAR(helper.remote_gb_per_s.value_or(0), Seen(shape.bytes, kRemoteGbPerS, 5), 1e-6);
-    EXPECT_NEAR(helper.copy_gb_per_s, Seen(shape.bytes, kCopyGbPerS, 5), 1e-6);
+    EXPECT_NEAR(helper.copy_gb_per_s, copy_gb_per_s, 1e-6);
     EXPECT_NEAR(helper.copied_gb_per_s, shape.local_gb_per_s, 1e-6);
   }
 }
