@@ -90,7 +90,7 @@ TEST_F(FakeProbeTest, MeasuresAllThatAK80Has) {
               ElementsAre("barrier copy_graph", "prefetching managed memory", "memory pools"));
   EXPECT_THAT(Each("predictions", "scheme"),
               ElementsAre("single", "layer", "stream", "tp", "tp", "tp", "tp", "tp"));
-  EXPECT_GT(machine_->PeerLaunches(2, "MatVec"), 0);
+  EXPECT_GT(machine_->PeerLaunches(2, "matvec"), 0);
   EXPECT_GT(machine_->PeerLaunches(1, "ReadAll"), 0);
 }
 
@@ -134,9 +134,20 @@ TEST_F(FakeProbeTest, CommHostNeverTouchesPeerAccess) {
               testing::AllOf(Contains("host_graph"), testing::Not(Contains("nccl"))));
 }
 
-TEST_F(FakeProbeTest, AFailedLaunchEndsTheProbeCleanly) {
-  settings_.skip = {"sweep"};
-  for (const int launch : {20, 600}) {
+TEST_F(FakeProbeTest, AnNcclThatCannotBeCapturedIsMeasuredWithoutGraphs) {
+  settings_.skip = {"sweep", "reads", "streaming", "fragments", "memory"};
+  fake::Sabotage sabotage;
+  sabotage.nccl_refuses_capture = true;
+  ASSERT_OK(Run({}, "comm=nccl", sabotage));
+  EXPECT_THAT(Each("errors", "reason"), IsEmpty());
+  EXPECT_EQ(Each("barriers", "name").back(), "nccl");
+  EXPECT_THAT(Each("not_measured", "what"), Contains("barrier nccl_graph"));
+}
+
+// One in a capture, and one in a timed batch.
+TEST_F(FakeProbeTest, AFailedLaunchIsAnErrorAndLeavesNothingBehind) {
+  settings_.skip = {"sweep", "reads", "streaming", "fragments", "memory"};
+  for (const int launch : {20, 1200}) {
     ASSERT_OK(Run({}, "", {nullptr, 0, launch}));
     EXPECT_THAT(Each("errors", "reason"), ElementsAre(HasSubstr("a kernel's launch"))) << launch;
   }

@@ -60,7 +60,8 @@ def test_every_view_warns_and_a_saved_report_shows_the_same(tandem, probed, dies
     folder, text, report = probed
     tandem("report", folder / "p.json", "--csv", folder / "p.csv")
     assert tandem("report", folder / "p.json").stdout == text
-    assert "Predicted fastest" in text and "Not measured" in text
+    assert "Predicted fastest" in text
+    assert "Not measured" in text
     table = (folder / "p.csv").read_text(encoding="utf-8-sig")
     for view in (text, (folder / "p.html").read_text()):
         assert ("no link between them" in " ".join(view.split())) is not dies.startswith("cuda")
@@ -147,14 +148,16 @@ def test_a_plan_needs_no_gpu_and_says_what_was_measured(plan_with):
     assert plan["assumptions"][1].startswith(
         "a die reads 100 GB/s, takes 10 us per kernel, and does 1.5 TFLOP/s"
     )
-    assert "13 multiprocessors" in plan["assumptions"][1] and "800 MHz" in plan["assumptions"][1]
+    assert "13 multiprocessors" in plan["assumptions"][1]
+    assert "800 MHz" in plan["assumptions"][1]
     assert plan["assumptions"][-2:] == [
         "an exchange by --comm peer takes 20 us (measured), and moves 12 GB/s (measured)",
         "a die reads the other's weights at 7 GB/s (measured)",
     ]
     assert plan["streaming"]["share"] == pytest.approx(7 / 107)
     eager = " ".join(plan_with(invented_k80(), "--scheme", "tp", "--graphs", "off")["assumptions"])
-    assert "12 us per kernel" in eager and "50 us (measured)" in eager
+    assert "12 us per kernel" in eager
+    assert "50 us (measured)" in eager
     assert "us (measured)" not in " ".join(plan_with(invented_k80(), "--comm", "nccl")["assumptions"])
 
 

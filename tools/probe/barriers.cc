@@ -293,8 +293,10 @@ std::unique_ptr<Connection> AddTransport(Rig& rig, Payloads& payloads, Comm comm
     captured = comm == Comm::kCopy ? absl::UnimplementedError("its copies and events lie between graphs")
                                    : connection->Capture();
   }
-  if (!captured.ok()) note(results.gaps, name + "_graph", captured);
-  if (!captured.ok() && !absl::IsUnimplemented(captured)) {  // The failure has aborted both ends.
+  const bool failed = !captured.ok() && !absl::IsUnimplemented(captured);
+  const bool may_refuse = comm == Comm::kNccl || comm == Comm::kNcclSendRecv;  // If built with CUDA 11.2.
+  if (!captured.ok()) note(failed && !may_refuse ? results.errors : results.gaps, name + "_graph", captured);
+  if (failed) {  // That has aborted both ends.
     connection.reset();
     connection = std::make_unique<Connection>(rig, payloads);
     absl::Status again = connection->Open(comm);
