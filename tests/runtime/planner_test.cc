@@ -442,8 +442,7 @@ TEST_F(PlannerTest, PrefillDecidesWhereDecodeIsAboutEqual) {
   for (DieInfo& die : machine_.dies) die.read_gb_per_s = 1e-3;
   TinyModel model("qwen3moe");
   model.experts = 64;
-  model.width = model.head_dim = 256;  // Whole slabs on each die.
-  model.expert_ffn = 512;
+  model.expert_ffn = 512;  // Whole slabs on each die.
   const ModelSpec spec = DescribeModel(model.Build()).value();
   ASSERT_LT(Try("scheme=stream", spec)->predicted_ms, Try("scheme=tp", spec)->predicted_ms);
   ASSERT_OK_AND_ASSIGN(const Plan plan, Try("", spec));
