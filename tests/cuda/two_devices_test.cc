@@ -113,7 +113,7 @@ class TwoDevicesTest : public testing::Test {
   std::vector<fake::Violation> violations_;
   EngineInfo info_;
   std::map<int, size_t> allocated_;  // By ordinal, after start-up.
-  int token_launches_ = 0;  // On the first die.
+  int token_launches_ = 0;           // On the first die.
   int late_allocations_ = 0;
   int late_lost_copies_ = 0;
 

@@ -30,6 +30,9 @@ def test_the_table_shows_what_was_asked_for(tandem, model):
     plain, recorded, ops = (
         tandem("bench", model, *SHORT, *flag).stdout for flag in ([], ["--record"], ["--ops"])
     )
-    assert "p99 ms" in plain and "transfer" not in plain
-    assert "transfer" in recorded and "GB/s" not in recorded
-    assert "GB/s" in ops and "all-reduce" in ops
+    assert "p99 ms" in plain
+    assert "transfer" not in plain
+    assert "transfer" in recorded
+    assert "GB/s" not in recorded
+    assert "GB/s" in ops
+    assert "all-reduce" in ops

@@ -438,13 +438,16 @@ TEST_F(PlannerTest, AutoTakesTheFastestSchemeThatFits) {
 }
 
 TEST_F(PlannerTest, PrefillDecidesWhereDecodeIsAboutEqual) {
-  // Over a link as fast as memory, stream shares out even the routers; but its prefill runs on one die.
+  // Over a link that is just fast enough, stream wins in decode; but its prefill runs on one die.
   for (DieInfo& die : machine_.dies) die.read_gb_per_s = 1e-3;
   TinyModel model("qwen3moe");
-  model.experts = 64;
-  model.expert_ffn = 512;  // Whole slabs on each die.
+  model.experts = model.expert_ffn = 64;
   const ModelSpec spec = DescribeModel(model.Build()).value();
-  ASSERT_LT(Try("scheme=stream", spec)->predicted_ms, Try("scheme=tp", spec)->predicted_ms);
+  double& link = machine_.measured.remote_gb_per_s.emplace(1e-4);
+  while (Try("scheme=stream", spec)->predicted_ms >= Try("scheme=tp", spec)->predicted_ms) {
+    link *= 1.02;
+    ASSERT_LT(link, 1e-2);
+  }
   ASSERT_OK_AND_ASSIGN(const Plan plan, Try("", spec));
   EXPECT_EQ(plan.config.scheme, Scheme::kTp);
   EXPECT_THAT(plan.choices[0], HasSubstr("faster on prompts"));

@@ -36,7 +36,9 @@ class TuningDie final : public Backend {
   absl::Status Copy(void* /*to*/, const void* /*from*/, size_t /*bytes*/) override { return Unused(); }
   absl::Status Run(const Op& /*op*/, const Step& /*step*/) override { return Unused(); }
   absl::Status Stamp(uint64_t* /*time*/) override { return Unused(); }
-  absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> /*enqueue*/) override { return Unused(); }
+  absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> /*enqueue*/) override {
+    return Unused();
+  }
   absl::Status Finish(absl::FunctionRef<absl::Status()> /*keep_waiting*/) override { return Unused(); }
 
   LaunchShapes given;
@@ -75,7 +77,8 @@ TEST_F(TuningTest, ReadsVersionOneAndReplacesWhatIsDamaged) {
 }
 
 TEST_F(TuningTest, StartsWithNowhereToKeepTheChoice) {
-  for (const char* file : {"", "/dev/null/tuning.json"}) EXPECT_THAT(Start(file, "K80: up", 2), ElementsAre());
+  for (const char* file : {"", "/dev/null/tuning.json"})
+    EXPECT_THAT(Start(file, "K80: up", 2), ElementsAre());
 }
 
 }  // namespace

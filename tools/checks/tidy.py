@@ -23,7 +23,9 @@ def with_includes(source: Path) -> list[Path]:
     found = [source, MISSING_INTRINSICS] if source.suffix == ".cu" else [source]
     for path in found:
         for name in map(os.fsdecode, INCLUDE.findall(path.read_bytes())):
-            found += [p for p in {path.parent / name, ROOT / name} if p.is_file() and p not in found]
+            # A test may keep stand-ins for device headers in a folder `host` beside it.
+            places = (path.parent / name, source.parent / "host" / name, ROOT / name)
+            found += [p for p in dict.fromkeys(places) if p.is_file() and p not in found]
     return found
 
 
