@@ -4,7 +4,7 @@ set(sanitize -fsanitize=thread -g1)
 foreach(name base comm runtime)
   target_compile_options(tandem_${name} PRIVATE ${sanitize} -O1)
 endforeach()
-target_compile_options(tandem_serve PRIVATE ${sanitize} -O0)
+target_compile_options(tandem_serve PRIVATE ${sanitize} -O0 -Wno-tsan)  # Asio has fences, beside its locks.
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/*.cc)
 set_source_files_properties(${cpu_sources} TARGET_DIRECTORY tandem_cpu PROPERTIES COMPILE_OPTIONS "${sanitize};-O1")
 
