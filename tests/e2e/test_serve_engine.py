@@ -87,7 +87,8 @@ def test_metrics_timings_and_reports_agree(
     with Server(
         tandem.path, tiny_model("qwen3"), "--dies", dies, "--scheme", "tp", "--report-dir", folder
     ) as server:
-        answer = server.ask("/v1/completions", GREEDY | {"prompt": "my diary", "token_timings": True}).json()
+        # A prompt of one token, so that every decode step gives a token of the reply.
+        answer = server.ask("/v1/completions", GREEDY | {"prompt": [5], "token_timings": True}).json()
         times = answer["token_timings"]
         assert [len(token["dies"]) for token in times] == [2] * 12
         assert server.metric("time_to_first_token_seconds_count") == 1
@@ -100,13 +101,14 @@ def test_metrics_timings_and_reports_agree(
             assert server.metric(f'die_wait_seconds_total{{die="{die}"}}') == pytest.approx(waited)
             assert server.metric(f'die_compute_seconds_total{{die="{die}"}}') > 0
         [file] = eventually(lambda: list(folder.glob("*.json")))
+        server.ask("/v1/completions", GREEDY | {"prompt": "my diary"})
     report = json.loads(file.read_text())
     assert (report["format"], report["prompt_tokens"]) == ("tandem.run", answer["usage"]["prompt_tokens"])
     assert [token["ms"] for token in report["tokens"]] == pytest.approx(
         [token["ms"] for token in times], abs=0.001
     )
-    assert "diary" not in file.read_text()
-    assert (folder.stat().st_mode & 0o777, list(folder.iterdir())) == (0o700, [file])
+    assert ["diary" in saved.read_text() for saved in folder.iterdir()] == [False, False]
+    assert folder.stat().st_mode & 0o777 == 0o700
     assert tandem("report", file, "--csv", "-").stdout.count("\n") >= 13
 
 

@@ -71,6 +71,37 @@ void ReadStops(const Fields& fields, const Tokenizer& tokenizer, Job& job) {
   }
 }
 
+// Refuses, without the seconds that tokenizing it would take, a huge text that cannot fit even in the longest
+// tokens. A smaller one is left to the scheduler, whose error has the exact size.
+absl::Status CheckCanFit(size_t bytes, const ServedModel& model) {
+  if (bytes <= size_t{1} << 20) return absl::OkStatus();
+  size_t longest = 1;
+  for (Token token = 0; token < model.tokenizer.vocab_size(); ++token) {
+    longest = std::max(longest, model.tokenizer.Bytes(token).size());
+  }
+  const size_t context = model.engine.config.context;
+  if (bytes / longest <= context) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrCat("the maximum context length is ", context,
+                                            " tokens, but the prompt has at least ", bytes / longest,
+                                            "; shorten it"));
+}
+
+// Without the assistant's text, part of which templates drop.
+size_t ContentBytes(const Json& request) {
+  absl::Status unchecked;  // PrepareChat names what is malformed.
+  const auto size = [](const Json& text) {
+    return text.is_string() ? text.get_ref<const std::string&>().size() : 0;
+  };
+  size_t bytes = 0;
+  const Fields fields(request, unchecked);
+  for (const Json& entry : fields["messages"]) {
+    const Fields message(entry, unchecked);
+    if (message["role"] == "assistant") continue;
+    for (const Json& part : message["content"]) bytes += size(part) + size(Fields(part, unchecked)["text"]);
+  }
+  return bytes;
+}
+
 Json DescribeToken(Token token, float logprob, const Tokenizer& tokenizer) {
   const std::string_view bytes = tokenizer.Bytes(token);
   Json entry;
@@ -146,8 +177,14 @@ void SuggestToTemplate(Json& request, const char* name, const Json& value) {
   if ((variables.is_null() || variables.is_object()) && variables[name].is_null()) variables[name] = value;
 }
 
+absl::StatusOr<std::vector<Token>> EncodePrompt(std::string_view text, const ServedModel& model) {
+  RETURN_IF_ERROR(CheckCanFit(text.size(), model));
+  return model.tokenizer.Encode(text);
+}
+
 absl::Status SetChatPrompt(const Json& request, const ServedModel& model, Job& job) {
   RETURN_IF_ERROR(model.chat.status());
+  RETURN_IF_ERROR(CheckCanFit(ContentBytes(request), model));
   ASSIGN_OR_RETURN(ChatPrompt prompt, PrepareChat(*model.chat, model.tokenizer, request));
   job.request.prompt = std::move(prompt.tokens);
   job.request.snapshot_at = std::move(prompt.snapshot_at);

@@ -26,6 +26,9 @@ std::vector<Token> ReadTokens(const Fields& fields, const char* name, const Json
 // Sets a variable for the chat template, unless the request does so itself.
 void SuggestToTemplate(Json& request, const char* name, const Json& value);
 
+// The tokens of a prompt that has no chat template.
+absl::StatusOr<std::vector<Token>> EncodePrompt(std::string_view text, const ServedModel& model);
+
 // Sets the prompt, and how to read the reply, from a chat-completions request.
 absl::Status SetChatPrompt(const Json& request, const ServedModel& model, Job& job);
 

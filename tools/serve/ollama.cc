@@ -203,7 +203,7 @@ absl::StatusOr<Job> ReadGenerate(std::string_view body, const ServedModel& model
   if (prompt.empty()) return Response(/*chat=*/false, name, model).Loaded();
 
   if (raw) {
-    ASSIGN_OR_RETURN(job.request.prompt, model.tokenizer.Encode(prompt));
+    ASSIGN_OR_RETURN(job.request.prompt, EncodePrompt(prompt, model));
   } else {
     if (!system.empty()) AddMessage(chat, "system", system);
     AddMessage(chat, "user", prompt);

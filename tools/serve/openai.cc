@@ -205,7 +205,7 @@ absl::StatusOr<std::vector<Token>> ReadPrompt(const Fields& fields, const Served
   if (batch && given.size() > 1) {
     fields.Reject("prompt", "be one prompt; send a request for each");
   } else if (prompt.is_string()) {
-    ASSIGN_OR_RETURN(tokens, model.tokenizer.Encode(prompt.get_ref<const std::string&>()));
+    ASSIGN_OR_RETURN(tokens, EncodePrompt(prompt.get_ref<const std::string&>(), model));
   } else if (prompt.is_array()) {
     tokens = ReadTokens(fields, "prompt", prompt, model);
   }

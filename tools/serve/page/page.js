@@ -168,7 +168,7 @@ function showModel({ id, meta }) {
   charts = meta.dies.map((die, i) => {
     const figure = add(part("charts"), "figure");
     const caption = add(figure, "figcaption");
-    add(caption, "b", "", `Die ${i} · ${die.name}`).title = die.name;
+    add(caption, "b", "", die.name);
     const canvas = add(figure, "canvas");
     canvas.setAttribute("role", "img");
     canvas.setAttribute("aria-label", `Time per token on die ${i}`);
@@ -254,7 +254,7 @@ const entry = find("message", HTMLTextAreaElement);
  */
 function showText(target, text) {
   target.replaceChildren();
-  text.split(/\n?^ *```.*\n?/m).forEach((block, i) => {
+  text.split(/\n*^ *```.*\n*/m).forEach((block, i) => {
     if (i % 2) {
       add(target, "pre", "", block);
       return;
