@@ -16,6 +16,8 @@ constexpr int kGraphicsClock = 0;
 constexpr int kSmClock = 1;
 constexpr int kMemoryClock = 2;
 constexpr int kDieTemperature = 0;
+constexpr int kUncorrected = 1;
+constexpr int kSinceDriverLoad = 0;
 
 // Being idle (bit 0) or at the application clocks (bit 1) holds no work back.
 constexpr std::pair<unsigned long long, const char*> kThrottleReasons[] = {
@@ -52,6 +54,14 @@ class NvmlSensors final : public Sensors {
     reading.application_clocks = Clocks(application_clock_, device);
     reading.default_application_clocks = Clocks(default_clock_, device);
     reading.max_application_clocks = Clocks(max_clock_, device);
+    if (int now = 0, pending = 0; ecc_mode_ != nullptr && ecc_mode_(device, &now, &pending) == 0) {
+      reading.ecc = now != 0;
+      reading.ecc_after_reboot = pending != 0;
+    }
+    if (unsigned long long count = 0;
+        ecc_errors_ != nullptr && ecc_errors_(device, kUncorrected, kSinceDriverLoad, &count) == 0) {
+      reading.uncorrected_errors = count;
+    }
     return reading;
   }
 
@@ -87,6 +97,8 @@ class NvmlSensors final : public Sensors {
     library.Find("nvmlDeviceGetApplicationsClock", application_clock_);
     library.Find("nvmlDeviceGetDefaultApplicationsClock", default_clock_);
     library.Find("nvmlDeviceGetMaxClockInfo", max_clock_);
+    library.Find("nvmlDeviceGetEccMode", ecc_mode_);
+    library.Find("nvmlDeviceGetTotalEccErrors", ecc_errors_);
     started_ = library.status().ok() && start() == 0;
     if (started_) return;
     spdlog::warn("clocks, power and temperature are left out: {}",
@@ -100,6 +112,8 @@ class NvmlSensors final : public Sensors {
   int (*shut_down_)() = nullptr;
   int (*find_)(const char*, NvmlDevice**) = nullptr;
   int (*throttle_)(NvmlDevice*, unsigned long long*) = nullptr;
+  int (*ecc_mode_)(NvmlDevice*, int*, int*) = nullptr;
+  int (*ecc_errors_)(NvmlDevice*, int, int, unsigned long long*) = nullptr;
   Figure* power_ = nullptr;
   Figure* power_limit_ = nullptr;
   FigureOf* clock_ = nullptr;

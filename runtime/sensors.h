@@ -1,4 +1,4 @@
-// The clocks, power and temperature of GPUs, through NVML. They are only ever read.
+// The clocks, power, temperature and ECC of GPUs, through NVML. They are only ever read.
 #pragma once
 
 #include <memory>
@@ -25,6 +25,9 @@ struct SensorReading {
   std::optional<ApplicationClocks> application_clocks;       // As set now.
   std::optional<ApplicationClocks> default_application_clocks;
   std::optional<ApplicationClocks> max_application_clocks;
+  std::optional<bool> ecc;
+  std::optional<bool> ecc_after_reboot;
+  std::optional<unsigned long long> uncorrected_errors;  // Of memory, since the driver was loaded.
 };
 
 // Tests derive their own.

@@ -13,7 +13,7 @@ function(tandem_test name)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()
 
-tandem_library(test_support SOURCES support/*.cc LINKS tandem_formats tandem_quant)
+tandem_library(test_support SOURCES support/*.cc LINKS tandem_convert)
 
 if(TANDEM_TSAN)
   include(threads/threads.cmake)
@@ -43,6 +43,9 @@ add_dependencies(runtime_test fake_nvml)
 set_source_files_properties(runtime/timeline_test.cc PROPERTIES
   COMPILE_DEFINITIONS TANDEM_FAKE_NVML="$<TARGET_FILE:fake_nvml>")
 tandem_test(tools SOURCES tools/*.cc LINKS tandem_commands tandem_test_support)
+tandem_test(doctor SOURCES tools/doctor/*.cc LINKS tandem_doctor)
+add_dependencies(doctor_test fake_nvml)
+target_compile_definitions(doctor_test PRIVATE TANDEM_FAKE_NVML="$<TARGET_FILE:fake_nvml>")
 foreach(part report probe serve)
   tandem_test(${part} SOURCES tools/${part}/*.cc LINKS tandem_commands tandem_test_support)
 endforeach()

@@ -21,6 +21,9 @@
 #include "tools/commands/console.h"
 
 namespace tandem {
+
+std::unique_ptr<Command> MakeDoctorCommand();
+
 namespace {
 
 std::vector<std::unique_ptr<Command>> AllCommands() {
@@ -29,6 +32,7 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakeServeCommand());
   commands.push_back(MakeAbCommand());
   commands.push_back(MakeProbeCommand());
+  commands.push_back(MakeDoctorCommand());
   commands.push_back(MakeReportCommand());
   commands.push_back(MakeBenchCommand());
   commands.push_back(MakePlanCommand());

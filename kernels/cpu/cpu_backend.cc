@@ -11,6 +11,7 @@
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/panel.h"
+#include "kernels/cpu/portable_only.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -154,6 +155,7 @@ class CpuBackend final : public Backend {
 }  // namespace cpu
 
 InstructionSet BestInstructionSet() {
+  if (PortableOnly::InForce()) return InstructionSet::kPortable;
 #if defined(__x86_64__)
   // These also check that the system saves the wide registers. Not every compiler knows "f16c".
   if (!__builtin_cpu_supports("avx")) return InstructionSet::kPortable;

@@ -19,6 +19,11 @@ tandem_test(fake_probe SOURCES probe_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/
   LINKS fake_cuda tandem_probe)
 target_compile_definitions(fake_probe_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")
 
+# This one has code for the Pascal cards only.
+tandem_test(fake_doctor SOURCES doctor_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
+  LINKS fake_cuda tandem_doctor)
+target_compile_definitions(fake_doctor_test PRIVATE TANDEM_CUDA_ARCHITECTURES="60-real")
+
 add_library(stall STATIC stall.cc stall.cu)
 target_link_libraries(stall PUBLIC tandem_cuda PRIVATE CUDA::cudart_static)
 target_compile_definitions(stall INTERFACE TANDEM_TEST_CUDA)

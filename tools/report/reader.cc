@@ -19,7 +19,7 @@ struct Format {
 
 constexpr Format kFormats[] = {
     {"tandem.run", 1, ViewRun},   {"tandem.ab", 1, ViewAb},       {"tandem.bench", 1, ViewBench},
-    {"tandem.plan", 1, ViewPlan}, {"tandem.probe", 1, ViewProbe},
+    {"tandem.plan", 1, ViewPlan}, {"tandem.probe", 1, ViewProbe}, {"tandem.doctor", 1, ViewDoctor},
 };
 
 constexpr char kPartitionWarning[] =

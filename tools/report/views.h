@@ -14,6 +14,7 @@ void ViewRun(const Field& report, Document& document);
 void ViewAb(const Field& report, Document& document);
 void ViewBench(const Field& report, Document& document);
 void ViewPlan(const Field& report, Document& document);
+void ViewDoctor(const Field& report, Document& document);
 void ViewProbe(const Field& report, Document& document);
 
 // A "config" on one line: "comm=peer dies=cuda:0,1 ...".

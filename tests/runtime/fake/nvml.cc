@@ -46,5 +46,17 @@ int nvmlDeviceGetTemperature(const unsigned* /*die*/, int /*sensor*/, unsigned* 
   return kNotSupported;
 }
 
+int nvmlDeviceGetEccMode(const unsigned* /*die*/, int* now, int* pending) {
+  *now = 1;
+  *pending = 0;
+  return 0;
+}
+
+// Only the uncorrected errors since the driver was loaded are 3.
+int nvmlDeviceGetTotalEccErrors(const unsigned* /*die*/, int kind, int counter, unsigned long long* count) {
+  *count = kind == 1 && counter == 0 ? 3 : 100;
+  return 0;
+}
+
 }  // extern "C"
 // NOLINTEND(readability-identifier-naming)

@@ -1,4 +1,4 @@
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 #include <cmath>
 #include <memory>

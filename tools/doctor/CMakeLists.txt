@@ -1,0 +1,12 @@
+if(TANDEM_HAS_CUDA)
+  set(gpu_sources cuda/*.cc)
+else()
+  set(gpu_sources no_cuda/*.cc)
+endif()
+tandem_library(doctor SOURCES *.cc ${gpu_sources} LINKS tandem_probe)
+if(TANDEM_HAS_CUDA)
+  target_link_libraries(tandem_doctor PRIVATE tandem_cudart)
+  string(REPLACE ";" "," architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  set_source_files_properties(cuda/toolkit.cc PROPERTIES
+    COMPILE_DEFINITIONS TANDEM_CUDA_ARCHITECTURES="${architectures}")
+endif()
