@@ -21,9 +21,6 @@
 #include "tools/commands/console.h"
 
 namespace tandem {
-
-std::unique_ptr<Command> MakeDoctorCommand();
-
 namespace {
 
 std::vector<std::unique_ptr<Command>> AllCommands() {

@@ -18,8 +18,8 @@
 #include "tests/cuda/fake/machine.h"
 #include "tests/runtime/flags.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
 #include "tools/convert/synth.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 namespace {

@@ -25,7 +25,9 @@ def test_sound_dies_pass_every_check(tandem, dies, tmp_path):
 
 
 def test_a_failure_has_a_remedy_a_report_and_status_1(tandem):
-    result = tandem("doctor", "--dies", "cuda:62,63", "--nccl-lib", "/no/libnccl.so.2", "--json", "-", status=1)
+    result = tandem(
+        "doctor", "--dies", "cuda:62,63", "--nccl-lib", "/no/libnccl.so.2", "--json", "-", status=1
+    )
     failed = {c["check"]: c for c in json.loads(result.stdout)["checks"] if c["result"] == "failed"}
     assert {"NCCL", "dies"} <= set(failed)
     assert all(f"remedy: {check['remedy']}" in result.stderr for check in failed.values())

@@ -142,7 +142,9 @@ def test_reports_of_earlier_releases_open(tandem, path, tmp_path):
     report = json.loads(path.read_text())
     assert report["hardware"]["summary"] in " ".join(tandem("report", path).stdout.split())
     tandem("report", path, "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
-    main_list = {"run": "tokens", "ab": "arms", "bench": "results", "plan": "dies"}[path.stem.split("-")[0]]
+    main_list = {"run": "tokens", "ab": "arms", "bench": "results", "plan": "dies", "doctor": "checks"}[
+        path.stem.split("-")[0]
+    ]
     assert len(rows_of(tmp_path / "r.csv")) == len(report[main_list])
 
 

@@ -12,7 +12,7 @@
 #include "tests/models/formats/scratch_folder.h"
 #include "tests/runtime/flags.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 namespace {

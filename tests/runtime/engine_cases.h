@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "runtime/engine.h"
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 

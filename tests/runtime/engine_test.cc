@@ -14,7 +14,7 @@
 #include "tests/runtime/engine_variants.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 namespace {

@@ -9,7 +9,7 @@
 #include "kernels/base/status.h"
 #include "tests/runtime/scheduler_client.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 namespace {

@@ -8,11 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
 #include "tools/commands/command.h"
 #include "tools/commands/generator.h"
 #include "tools/commands/score_card.h"
 #include "tools/commands/throughput.h"
+#include "tools/convert/tiny_model.h"
 #include "tools/report/statistics.h"
 
 namespace tandem {

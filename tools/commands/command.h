@@ -85,6 +85,7 @@ std::unique_ptr<Command> MakeRunCommand();
 std::unique_ptr<Command> MakeServeCommand();
 std::unique_ptr<Command> MakeAbCommand();
 std::unique_ptr<Command> MakeProbeCommand();
+std::unique_ptr<Command> MakeDoctorCommand();
 std::unique_ptr<Command> MakeReportCommand();
 std::unique_ptr<Command> MakeBenchCommand();
 std::unique_ptr<Command> MakePlanCommand();

@@ -9,10 +9,10 @@
 #include "models/formats/gguf_writer.h"
 #include "tests/models/formats/scratch_folder.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
 #include "tools/ab/judgement.h"
 #include "tools/ab/rounds.h"
 #include "tools/commands/ab.h"
+#include "tools/convert/tiny_model.h"
 #include "tools/report/statistics.h"
 
 namespace tandem {

@@ -15,7 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "tests/runtime/engine_variants.h"
 #include "tests/support/status_matchers.h"
-#include "tests/support/tiny_model.h"
+#include "tools/convert/tiny_model.h"
 
 namespace tandem {
 namespace {

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "tools/convert/tiny_model.h"
