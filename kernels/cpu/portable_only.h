@@ -2,8 +2,8 @@
 
 namespace tandem {
 
-// While one lives, BestInstructionSet is kPortable on its thread. Dies made meanwhile share no machine code
-// with the usual ones, so they can judge them.
+// While one lives, BestInstructionSet is kPortable on its thread. Dies made meanwhile can judge the
+// vector builds of the kernels.
 class PortableOnly {
  public:
   PortableOnly() { ++Count(); }

@@ -142,13 +142,13 @@ Finding JudgeCode(const GpuInfo& gpu, bool needed) {
 
 Finding JudgeCublas(const absl::StatusOr<std::string>& found) {
   if (found.ok()) return {"cuBLAS", Verdict::kOk, *found + " loads"};
-  return {"cuBLAS", Verdict::kFailed, std::string(found.status().message()),
+  return {"cuBLAS", Verdict::kFailed, std::string{found.status().message()},
           "install it, or add its folder to LD_LIBRARY_PATH"};
 }
 
 Finding JudgeNccl(const absl::StatusOr<std::string>& found, bool named_by_hand) {
   if (found.ok()) return {"NCCL", Verdict::kOk, *found + " loads"};
-  return {"NCCL", named_by_hand ? Verdict::kFailed : Verdict::kWarning, std::string(found.status().message()),
+  return {"NCCL", named_by_hand ? Verdict::kFailed : Verdict::kWarning, std::string{found.status().message()},
           "only --comm nccl and nccl-sendrecv need it; a K80 needs a release from 2.14 to 2.27, built with "
           "CUDA 11, which tools/start.sh --k80 fetches"};
 }
@@ -213,7 +213,7 @@ Finding JudgeLink(const GpuInfo& a, const GpuInfo& b, const absl::StatusOr<probe
   const absl::Status& access = topology.ok() ? topology->peer_access : topology.status();
   if (!access.ok()) {
     const bool not_offered = topology.ok() && absl::IsUnavailable(access);
-    return {check, not_offered ? Verdict::kWarning : Verdict::kFailed, std::string(access.message()),
+    return {check, not_offered ? Verdict::kWarning : Verdict::kFailed, std::string{access.message()},
             not_offered && a.board != b.board
                 ? "put both cards behind one processor or PCIe switch; until then, data goes through the host"
                 : kOpenLink};

@@ -131,7 +131,7 @@ class Examiner {
       config_.dies = {DieKind::kCuda, {}};
       for (const GpuInfo& gpu : gpus) config_.dies.devices.push_back(gpu.ordinal);
     } else if (const absl::Status status = Open(config_.dies).status(); !status.ok()) {
-      Add({"partitions", Verdict::kFailed, std::string(status.message()), "leave --dies out"});
+      Add({"partitions", Verdict::kFailed, std::string{status.message()}, "leave --dies out"});
       return false;
     }
     if (gpus.size() == 1) Skip("link", "it takes two GPUs");

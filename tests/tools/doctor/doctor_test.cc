@@ -143,7 +143,7 @@ TEST(FactsTest, FindsNvidiaGpusOnTheBus) {
   std::string folder = testing::TempDir() + "doctor-XXXXXX";
   const fs::path sys = mkdtemp(folder.data());
   const auto add = [&](const char* address, const char* vendor, const char* kind) {
-    const fs::path device = sys / "bus/pci/devices" / address;
+    fs::path device = sys / "bus/pci/devices" / address;
     fs::create_directories(device);
     std::ofstream(device / "vendor") << vendor << "\n";
     std::ofstream(device / "class") << kind << "\n";
