@@ -1,5 +1,6 @@
 #include "tools/ab/rounds.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "tools/report/statistics.h"
@@ -18,6 +19,15 @@ double ProbabilityWithin(double angle, int degrees) {
     term *= cosine * cosine * (power + 1) / (power + 2);
   }
   return odd ? (angle + std::sin(angle) * sum) / M_PI_2 : std::sin(angle) * sum;
+}
+
+// Neighbouring rounds share some of the clocks' wander, which their own scatter understates. That of the
+// pairs' means has it, and counts where it is the larger.
+double StandardError(const std::vector<double>& samples) {
+  std::vector<double> pairs;
+  for (size_t i = 1; i < samples.size(); i += 2) pairs.push_back((samples[i - 1] + samples[i]) / 2);
+  const double by_pairs = pairs.size() < 2 ? 0 : StandardDeviation(pairs) * M_SQRT2;
+  return std::max(StandardDeviation(samples), by_pairs) / std::sqrt(samples.size());
 }
 
 }  // namespace
@@ -53,7 +63,7 @@ Ratio CompareRounds(absl::Span<const double> arm_ms, absl::Span<const double> ba
   }
   const int rounds = static_cast<int>(logarithms.size());
   const double mean = Mean(logarithms);
-  const double margin = StudentT95(rounds - 1) * StandardDeviation(logarithms) / std::sqrt(rounds);
+  const double margin = StudentT95(rounds - 1) * StandardError(logarithms);
   return {std::exp(mean), std::exp(mean - margin), std::exp(mean + margin)};
 }
 

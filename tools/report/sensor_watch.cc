@@ -79,7 +79,11 @@ SensorWatch::SensorWatch(Sensors& sensors, const EngineInfo& info) {
 
 void SensorWatch::Watch(Sensors& sensors) {
   std::chrono::milliseconds interval(250);
-  while (true) {
+  for (bool last = false; !last;) {
+    {
+      std::unique_lock lock(mutex_);
+      last = wake_.wait_for(lock, interval, [this] { return stopping_; });
+    }
     for (SensorRecord& record : records_) record.readings.push_back(sensors.Read(record.pci_address));
     // A long run keeps every other reading and slows down, so those kept stay evenly spread.
     if (records_[0].readings.size() == kMostReadings) {
@@ -89,8 +93,6 @@ void SensorWatch::Watch(Sensors& sensors) {
         record.readings.resize(kMostReadings / 2);
       }
     }
-    std::unique_lock lock(mutex_);
-    if (wake_.wait_for(lock, interval, [this] { return stopping_; })) return;
   }
 }
 

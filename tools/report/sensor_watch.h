@@ -30,7 +30,8 @@ void WriteSensors(const std::vector<SensorRecord>& records, nlohmann::ordered_js
 // The first reading loads NVML and holds up the driver, so take it before anything is timed.
 void WarmUp(Sensors& sensors, const EngineInfo& info);
 
-// Reads at once, and then a few times a second, on a thread of its own. CPU dies need none.
+// Reads a few times a second and at the end, on a thread of its own. CPU dies need none. A reading at the
+// start would show what ran before.
 class SensorWatch {
  public:
   SensorWatch(Sensors& sensors, const EngineInfo& info);
@@ -38,7 +39,7 @@ class SensorWatch {
   SensorWatch& operator=(const SensorWatch&) = delete;
   ~SensorWatch() { Stop(); }
 
-  // Waits for a reading in progress.
+  // Waits for the last reading.
   std::vector<SensorRecord> Stop();
 
  private:

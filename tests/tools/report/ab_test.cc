@@ -1,10 +1,12 @@
 // tandem ab: its statistics, its conduct of an experiment, and its verdicts.
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "models/formats/gguf_writer.h"
 #include "tests/models/formats/scratch_folder.h"
@@ -66,6 +68,12 @@ TEST(RatioTest, IsPairedByRound) {
   EXPECT_EQ(CompareRounds({5, 7}, {5, 7}).verdict(), Verdict::kNoDifference);
 }
 
+TEST(RatioTest, NeighboursThatAgreeCountAsOne) {
+  // Both have the logarithms 1, 1, 3 and 3. Their pairs' means are 2 and 2, or 1 and 3.
+  EXPECT_NEAR(std::log2(CompareRounds({2, 8, 2, 8}, {1, 1, 1, 1}).high), 2 + 3.18245 / std::sqrt(3), 1e-4);
+  EXPECT_NEAR(std::log2(CompareRounds({2, 2, 8, 8}, {1, 1, 1, 1}).high), 2 + 3.18245, 1e-4);
+}
+
 // A card whose clocks sink as it warms up and wander from turn to turn. Tokens scatter, and some stall.
 class DriftingCard {
  public:
@@ -95,29 +103,29 @@ class DriftingCard {
 };
 
 // The share of simulated experiments in which the last arm gets `verdict`.
-double ShareOf(Verdict verdict, const std::vector<int>& order, double slowdown, double sinking) {
-  constexpr int kRuns = 1000;
+double ShareOf(Verdict verdict, const std::vector<int>& order, double slowdown, double sinking,
+               int runs = 500) {
   const int arms = *std::max_element(order.begin(), order.end()) + 1;
   std::mt19937 random(4);
   int count = 0;
-  for (int run = 0; run < kRuns; ++run) {
+  for (int run = 0; run < runs; ++run) {
     DriftingCard card(random, sinking);
     std::vector<std::vector<double>> medians(arms);
     for (const int arm : order) medians[arm].push_back(card.MedianOfTurn(arm == arms - 1 ? slowdown : 1));
     count += CompareRounds(medians.back(), medians[0]).verdict() == verdict ? 1 : 0;
   }
-  return static_cast<double>(count) / kRuns;
+  return static_cast<double>(count) / runs;
 }
 
 TEST(SimulationTest, IdenticalArmsAreSeldomCalledDifferentAndASlowdownOfFivePercentIsFound) {
   for (const int arms : {2, 4}) {
     for (const double sinking : {0.0, 0.39}) {
       const std::vector<int> order = BalancedOrder(arms, Experiment().rounds);
-      const double false_alarms = 1 - ShareOf(Verdict::kNoDifference, order, 1, sinking);
+      const double false_alarms = 1 - ShareOf(Verdict::kNoDifference, order, 1, sinking, 4000);
       const double found = ShareOf(Verdict::kSlower, order, 1.05, sinking);
       std::printf("%d arms, clocks sinking by %.2f: %.3f false alarms, %.3f found\n", arms, sinking,
                   false_alarms, found);
-      EXPECT_LE(false_alarms, 0.065);  // 5%, and two standard errors of this many runs.
+      EXPECT_LE(false_alarms, 0.05);
       EXPECT_GE(found, 0.95);
     }
   }
@@ -204,7 +212,6 @@ class FakeGpu final : public Sensors {
     FakeEngine(FakeGpu& gpu, const RunConfig& config) : gpu_(gpu), load_(gpu.loads.size()) {
       gpu.most_resident = std::max(gpu.most_resident, ++gpu.resident);
       gpu.loads.push_back({config.threads});
-      gpu.running_ = config.threads;
       info_.config = config;
       info_.config.kv = DType::kF16;
       info_.vocabulary = 32;
@@ -219,11 +226,13 @@ class FakeGpu final : public Sensors {
     int Truncate(int, int) override { return 0; }
 
     absl::StatusOr<Prediction> Prefill(int, absl::Span<const Token>, int) override {
-      gpu_.running_ = info_.config.threads;
       return Prediction{{}, std::vector<float>(info_.vocabulary)};
     }
 
     absl::StatusOr<std::vector<Prediction>> Decode(absl::Span<const Next> batch, int candidates) override {
+      // Slow enough for a reading at the start of the turn to see the clocks of the arm before.
+      if (gpu_.running_ != info_.config.threads) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      gpu_.running_ = info_.config.threads;
       Load& load = gpu_.loads[load_];
       if (load.arm == gpu_.failing_arm && load.decoded.size() > 15)
         return absl::DeadlineExceededError("timed out");
@@ -315,7 +324,10 @@ TEST(ExperimentTest, ClocksThatDifferBetweenArmsBringTheCommandThatPinsThem) {
   gpu.sm_mhz = {562, 875};
   ASSERT_OK_AND_ASSIGN(const Findings findings, gpu.Run(2));
   const Json report = gpu.Report(findings);
-  EXPECT_EQ(report["arms"][1]["rounds"][3]["sensors"][0]["sm_mhz"]["median"], 875);
+  for (const int arm : {0, 1}) {
+    for (const Json& round : report["arms"][arm]["rounds"])
+      EXPECT_EQ(round["sensors"][0]["sm_mhz"]["median"], gpu.sm_mhz[arm]);
+  }
   EXPECT_THAT(report["warnings"].dump(),
               AllOf(HasSubstr("4 of 4 rounds, by up to 56% (875 MHz under B against 562 MHz under A)"),
                     HasSubstr("nvidia-smi -ac 2505,562 -i 0000:04:00.0")));
