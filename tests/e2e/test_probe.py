@@ -51,6 +51,7 @@ def test_the_report_has_its_fixed_fields_and_no_zero_for_a_figure(probed, dies):
         assert all({"remote_gb_per_s", "both_gb_per_s"} <= shape.keys() for shape in report["streaming"])
     else:
         assert [split["count"] for split in report["fragments"]] == [1, 2, 4, 8, 20, 40, 80]
+    assert any("native atomics" in gap["what"] for gap in report["not_measured"]) != report["cross_device"]
     for path, value in numbers(report):
         assert value > 0 or path.endswith((".from", ".to", ".barriers_per_token")), path
     assert {"single", "layer", "tp"} <= {prediction["scheme"] for prediction in report["predictions"]}
@@ -79,7 +80,7 @@ def test_a_plan_from_the_probe_uses_its_rate(tandem, probed, tiny_model):
 
 
 def test_a_probe_of_version_1_still_opens_and_plans(tandem, tiny_model):
-    path = Path(__file__).parent / "saved_reports" / "probe" / "1.json"
+    path = Path(__file__).parent / "saved_reports" / "probe-1-cpu.json"
     assert "at 168.9 ms per token" in " ".join(tandem("report", path).stdout.split())
     assert "us (measured)" in tandem("plan", tiny_model("qwen3"), "--probe", path).stdout
 
@@ -128,6 +129,15 @@ def invented_k80():
         "graphs": {"raw_ms": 7.2},
         "predictions": [{"scheme": "tp", "comm": "peer", "predicted_ms": 9, "fits": True}],
     }
+
+
+def test_the_cost_of_a_fragment_is_fitted_to_all_counts(tandem):
+    noise = {1: 0.002, 2: -0.003, 4: 0.001}  # Two graphs seem quicker than one. It leaves the slope alone.
+    fragments = [{"count": n, "ms": 0.4 + 0.0015 * n + noise.get(n, 0)} for n in (1, 2, 4, 8, 20, 40, 80)]
+    saved = json.dumps(invented_k80() | {"fragments": fragments})
+    assert "Each extra fragment 1.50 us" in " ".join(tandem("report", "-", input=saved).stdout.split())
+    rows = csv.reader(tandem("report", "-", "--csv", "-", input=saved).stdout.splitlines())
+    assert [float(row[3]) for row in rows if row[1] == "each extra"] == [pytest.approx(1.5)]
 
 
 @pytest.fixture

@@ -35,6 +35,9 @@ def reports(tandem, tiny_model, tmp_path_factory):
     run["tokens"][1]["text"] = "</script><script>document.title = 'taken'</script>"
     run["tokens"][2]["text"] = '=HYPERLINK("x"),\r\n'
     (folder / "run.json").write_text(json.dumps(run))
+    probe = json.loads((Path(__file__).parent / "saved_reports" / "probe-1.json").read_text())
+    probe["model"]["source"] = probe["barriers"][0]["label"] = probe["dies"][0]["name"] = model
+    (folder / "probe.json").write_text(json.dumps(probe))
     return folder
 
 
@@ -72,7 +75,7 @@ def test_recording_leaves_the_reply_alone_and_a_chat_saves_its_last(tandem, tiny
     assert len(report["tokens"]) == 6
 
 
-@pytest.mark.parametrize("name", ["run", "ab", "bench", "plan"])
+@pytest.mark.parametrize("name", ["run", "ab", "bench", "plan", "probe"])
 def test_pages_load_offline_without_errors_in_both_themes(tandem, reports, browser, name):
     tandem("report", f"{name}.json", "--html", f"{name}.html", cwd=reports)
     page = browser.new_page(viewport={"width": 380, "height": 800})
@@ -91,7 +94,7 @@ def test_pages_load_offline_without_errors_in_both_themes(tandem, reports, brows
     assert page.locator("script, #x").count() == 0
     text = page.inner_text("body")
     assert HOSTILE.replace("\x1b", "\\u001b") in text
-    assert "CPU dies:" in text
+    assert ("Partitions:" if name == "probe" else "CPU dies:") in text
     if name == "run":
         assert "</script><script>" in text
         for chart in ["polyline", ".bins span", ".part", ".lanes rect"]:
@@ -142,10 +145,19 @@ def test_reports_of_earlier_releases_open(tandem, path, tmp_path):
     report = json.loads(path.read_text())
     assert report["hardware"]["summary"] in " ".join(tandem("report", path).stdout.split())
     tandem("report", path, "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
-    main_list = {"run": "tokens", "ab": "arms", "bench": "results", "plan": "dies", "doctor": "checks"}[
-        path.stem.split("-")[0]
-    ]
-    assert len(rows_of(tmp_path / "r.csv")) == len(report[main_list])
+    rows = rows_of(tmp_path / "r.csv")
+    kind = path.stem.split("-")[0]
+    if kind == "probe":
+        rows = [row for row in rows if row["figure"] == "single_us"]
+    main_list = {
+        "run": "tokens",
+        "ab": "arms",
+        "bench": "results",
+        "plan": "dies",
+        "probe": "barriers",
+        "doctor": "checks",
+    }[kind]
+    assert len(rows) == len(report[main_list])
 
 
 def test_a_long_report_gives_a_small_page_that_keeps_its_spike(tandem, reports, tmp_path):

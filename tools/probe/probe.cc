@@ -124,6 +124,10 @@ Results Measure(Pair& pair, const Topology& topology, const Settings& settings, 
     results.errors.push_back({"peer access", std::string{topology.peer_access.message()}});
   }
 
+  if (!topology.cross_device) {
+    results.gaps.push_back(
+        {"peer access, native atomics, the PCIe switch and the link's limit", "they take two GPUs"});
+  }
   for (const std::string& name : SectionNames()) {
     if (!fatal.ok() || settings.skip.count(name) > 0) {
       results.gaps.push_back({name, fatal.ok() ? "--skip names it" : "a die had failed before"});

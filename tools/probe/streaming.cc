@@ -204,10 +204,12 @@ class Product {
 
 std::optional<int> ReusesToRepayCopy(const StreamingResult::Helper& rates) {
   constexpr double kNever = 1e6;
-  if (!rates.remote_gb_per_s) return std::nullopt;
+  constexpr double kLeastGain = 1.02;  // Two like rates differ by noise, which would give any count at all.
+  if (!rates.remote_gb_per_s || rates.copied_gb_per_s < kLeastGain * *rates.remote_gb_per_s)
+    return std::nullopt;
   const double saved_per_use = 1 / *rates.remote_gb_per_s - 1 / rates.copied_gb_per_s;
   const double uses = 1 / rates.copy_gb_per_s / saved_per_use;
-  if (saved_per_use > 0 && uses < kNever) return static_cast<int>(uses) + 1;
+  if (uses < kNever) return static_cast<int>(uses) + 1;
   return std::nullopt;
 }
 

@@ -101,10 +101,12 @@ void AddBarriers(const Field& report, Document& document) {
   }
   if (table.rows.empty()) return;
   if (best) document.headline.push_back(*best);
-  document.sections.push_back({"Barriers of 8 KB",
-                               "Times 80 is what a token of the 35B would pay under tp. The --comm rows are "
-                               "all-reduces by the product's transports.",
-                               std::move(table)});
+  document.sections.push_back(
+      {"Barriers of 8 KB",
+       "A token of the 35B has 80 barriers under tp. The --comm rows are all-reduces by "
+       "the product's transports. Outside a graph, a row is at least the host's time "
+       "for issuing its calls.",
+       std::move(table)});
   document.sections.push_back({"", "Each of 64 in a row.", std::move(chart), /*page_only=*/true});
 }
 
@@ -195,20 +197,35 @@ void AddStreaming(const Field& report, Document& document) {
       {"Streaming", "The product's Q3_K matvec, on weights that die 0 owns.", std::move(table)});
 }
 
+// The slope of the least-squares line. Two neighbouring counts differ by less than the noise.
+std::optional<double> ExtraFragmentUs(const std::vector<Field>& splits) {
+  double mean = 0;
+  for (const Field& split : splits) mean += split["count"].Number() / static_cast<double>(splits.size());
+  double products = 0;
+  double squares = 0;
+  for (const Field& split : splits) {
+    const double offset = split["count"].Number() - mean;
+    products += offset * split["ms"].Number();
+    squares += offset * offset;
+  }
+  return squares >= 0.5 ? std::optional(1e3 * products / squares) : std::nullopt;
+}
+
 void AddFragments(const Field& report, Document& document) {
   const std::vector<Field> splits = report["fragments"].Items();
   if (splits.empty()) return;
   const Field graphs = report["graphs"];
-  Table table = {{"Graphs", "ms", "Each extra one, us"}, {{Cell::Text("none"), Number(graphs["raw_ms"])}}};
+  Table table = {{"Graphs", "ms", "Beyond one graph, us"}, {{Cell::Text("none"), Number(graphs["raw_ms"])}}};
   for (const Field& split : splits) {
     const double extra = split["count"].Number() - splits[0]["count"].Number();
     const double ms = split["ms"].Number();
-    table.rows.push_back(
-        {Cell::Text(split["count"].Shown()), Cell::Number(ms),
-         extra >= 1 ? Cell::Fixed((ms - splits[0]["ms"].Number()) * 1e3 / extra, 2) : Cell()});
+    table.rows.push_back({Cell::Text(split["count"].Shown()), Cell::Number(ms),
+                          extra >= 1 ? Cell::Fixed((ms - splits[0]["ms"].Number()) * 1e3, 1) : Cell()});
   }
   document.sections.push_back({"Graph fragments", "600 tiny kernels on die 0.", std::move(table)});
   std::vector<Fact> facts;
+  if (const auto us = ExtraFragmentUs(splits))
+    facts.push_back({"Each extra fragment", Figure(*us, 2) + " us", "by the line that fits best"});
   for (const auto& [call, key] : {std::pair("cudaMemcpyPeerAsync", "peer_copy_captured"),
                                   std::pair("cudaMemcpyAsync", "plain_copy_captured")}) {
     if (graphs[key].present()) facts.push_back({absl::StrCat(call, " can be captured"), graphs[key].Shown()});
@@ -297,6 +314,9 @@ Table Csv(const Field& report) {
     }
   }
   AddFigures(report["graphs"], "fragments", "none", csv);
+  if (const auto us = ExtraFragmentUs(report["fragments"].Items()))
+    csv.rows.push_back(
+        {Cell::Text("fragments"), Cell::Text("each extra"), Cell::Text("us"), Cell::Number(us)});
   return csv;
 }
 

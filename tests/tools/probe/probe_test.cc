@@ -300,6 +300,7 @@ TEST(ReusesTest, ACopyPaysOnceTheTimeSavedExceedsIt) {
   EXPECT_EQ(ReusesToRepayCopy({10, 10, 100}), 2);
   EXPECT_EQ(ReusesToRepayCopy({64, 4, 128}), 33);  // A tie at 32.
   EXPECT_EQ(ReusesToRepayCopy({100, 10, 100}), std::nullopt);
+  EXPECT_EQ(ReusesToRepayCopy({216.0, 280.3, 216.2}), std::nullopt);  // One rate, measured twice.
   EXPECT_EQ(ReusesToRepayCopy({120, 10, 100}), std::nullopt);
   EXPECT_EQ(ReusesToRepayCopy({std::nullopt, 10, 100}), std::nullopt);
 }
