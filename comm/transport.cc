@@ -18,7 +18,7 @@ absl::Status TimedOutAt(int barrier, const std::string& message) {
 std::optional<int> TimedOutBarrier(const absl::Status& status) {
   const auto payload = status.GetPayload(kBarrierPayload);
   if (!payload.has_value()) return std::nullopt;
-  return std::stoi(std::string(*payload));
+  return std::stoi(std::string{*payload});
 }
 
 }  // namespace tandem

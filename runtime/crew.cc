@@ -65,7 +65,7 @@ absl::Status Crew::OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job)
     for (Whereabouts& other : dies) other.passes = dies[index].passes;
     stall = ExplainStall(dies, die);
     // The stalled die's thread may never come back.
-    last_words = std::string(stall.ok() ? status.message() : stall.message());
+    last_words = std::string{stall.ok() ? status.message() : stall.message()};
     watchdog.emplace(hooks_.driver_patience + die.Patience(), "a die does not stop", last_words);
     return status;
   };

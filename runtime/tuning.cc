@@ -54,7 +54,8 @@ std::string TuningFile() {
 absl::Status TuneWithCache(Backend& die, absl::Span<const Op> ops, const Step& step,
                            const std::string& file) {
   const absl::StatusOr<LaunchShapes> read = file.empty() ? LaunchShapes() : Read(file);
-  if (!read.ok()) spdlog::warn("{} cannot be read, so the launch shapes are timed again and saved anew", file);
+  if (!read.ok())
+    spdlog::warn("{} cannot be read, so the launch shapes are timed again and saved anew", file);
   const LaunchShapes before = read.value_or(LaunchShapes());
   LaunchShapes shapes = before;
   RETURN_IF_ERROR(die.Tune(ops, step, shapes));

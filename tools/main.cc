@@ -37,7 +37,6 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakeTokenizeCommand());
   commands.push_back(MakeConvertCommand());
   commands.push_back(MakeSynthCommand());
-  commands.erase(std::remove(commands.begin(), commands.end(), nullptr), commands.end());
   return commands;
 }
 

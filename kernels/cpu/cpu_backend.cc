@@ -47,7 +47,7 @@ constexpr double kOpUs = 1;
 constexpr double kOpUsPerExtraThread = 0.2;
 
 uint64_t Nanoseconds() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
 
 struct Build {

@@ -2,6 +2,9 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "kernels/cuda/errors.h"
 #include "kernels/cuda/library.h"
 
@@ -99,8 +102,17 @@ absl::StatusOr<std::vector<DieStream>> CreatePartitions(int device, int sms) {
 
 #else
 
-absl::StatusOr<std::vector<DieStream>> CreatePartitions(int /*device*/, int /*sms*/) {
-  return absl::UnavailableError("--dies split needs a build with CUDA 12.5 or newer; use --dies cuda:0,1");
+// So that the tests can run this toolkit's code on two dies, plain streams may stand in for partitions. Their
+// grids are sized alike, but nothing keeps them apart.
+absl::StatusOr<std::vector<DieStream>> CreatePartitions(int device, int sms) {
+  if (std::getenv("TANDEM_TEST_STREAMS") == nullptr)
+    return absl::UnavailableError("--dies split needs a build with CUDA 12.5 or newer; use --dies cuda:0,1");
+  std::vector<DieStream> streams(2);
+  for (DieStream& stream : streams) {
+    ASSIGN_OR_RETURN(stream, CreateStream(device));
+    stream.sms = sms > 0 ? std::min(sms, stream.sms / 2) : stream.sms / 2;
+  }
+  return streams;
 }
 
 #endif

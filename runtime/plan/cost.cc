@@ -18,7 +18,7 @@ namespace {
 constexpr double kBusGbPerS = 10;  // PCIe 3.0 x16, to another GPU or to the host.
 constexpr double kGpuBarrierUs = 10;
 constexpr double kCpuBarrierUs = 2;
-constexpr double kLeastMessageUs = 4;  // It has fences and an acknowledgement, which a sum does without.
+constexpr double kLeastMessageUs = 8;  // On GPUs it has fences and an acknowledgement, unlike a sum.
 
 // Measured by `tandem probe` on two partitions of an H100: 8 KB, 64 deep, in a graph where that can be.
 double PartitionBarrierUs(Comm comm) {
@@ -77,7 +77,7 @@ Streaming Balance(double local_gb_per_s, double remote_gb_per_s, double barrier_
   const double share = remote_gb_per_s / (local_gb_per_s + remote_gb_per_s);
   if (!(local_gb_per_s > 0 && share > 0 && share <= 1)) return {0, kNever};
   // A message each way, each with a kernel on both dies; against the owner's time for the rows it gives away.
-  const double hand_off_us = 4 * std::max(barrier_us, kLeastMessageUs);
+  const double hand_off_us = std::max(4 * barrier_us, 2 * kLeastMessageUs);
   const double min_bytes = hand_off_us / ReadUs(share, local_gb_per_s);
   return {share, min_bytes < 0x1p60 ? static_cast<size_t>(std::llround(min_bytes)) : kNever};
 }
@@ -204,7 +204,10 @@ class Timeline {
     const double launch_us = machine_.dies[index].launch_us;
     if (const auto* send = std::get_if<SendOp>(op)) {
       die.now.us += launch_us;
-      in_flight_[{index, send->to}].push_back(AfterExchange(index, die.now, send->message.floats(rows_)));
+      Moment arrival = AfterExchange(index, die.now, send->message.floats(rows_));
+      if (machine_.dies[index].kind != DieKind::kCpu)
+        arrival.us = std::max(arrival.us, die.now.us + kLeastMessageUs);
+      in_flight_[{index, send->to}].push_back(arrival);
     } else if (const auto* receive = std::get_if<ReceiveOp>(op)) {
       std::deque<Moment>& messages = in_flight_[{receive->from, index}];
       if (messages.empty()) return false;

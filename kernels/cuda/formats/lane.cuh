@@ -84,7 +84,7 @@ TANDEM_DEVICE float UnsignedByte(uint32_t word, int byte) {
 
 // The low or the high half of a word.
 TANDEM_DEVICE float HalfOf(uint32_t word, int which) {
-#if defined(__CUDA_ARCH__)
+#if defined(__CUDACC__)
   float low;
   float high;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
