@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -17,6 +18,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr const char* kOtherTemplate = "or give another template with --chat-template FILE";
+
+// Some fine-tuned models have these as control tokens.
+constexpr std::string_view kReplyTags[] = {kThinkTag, kThinkEndTag, kCallTag, kCallEndTag};
 
 struct ToolChoice {
   bool none = false;
@@ -64,6 +68,62 @@ absl::StatusOr<std::string> CallOpening(const ChatTemplate& chat, const std::str
 bool EndsInOpenThinking(std::string_view text) {
   text = text.substr(0, text.find_last_not_of(" \n") + 1);
   return text.size() >= kThinkTag.size() && text.substr(text.size() - kThinkTag.size()) == kThinkTag;
+}
+
+bool StartsWithThinking(std::string_view text) { return text.substr(0, kThinkTag.size()) == kThinkTag; }
+
+// The text of the last message, with its thinking, if the reply is to go on from there.
+absl::StatusOr<std::optional<std::string>> BegunReply(const ChatTemplate& chat, const Json& request,
+                                                      bool forced) {
+  const Json& wish = MemberOf(request, "continue_final_message");
+  if (!wish.is_null() && !wish.is_boolean())
+    return InvalidField("continue_final_message", "be true or false");
+  const Json& messages = MemberOf(request, "messages");
+  const bool possible = messages.is_array() && messages.size() > 1 &&
+                        MemberOf(messages.back(), "role") == "assistant" &&
+                        MemberOf(messages.back(), "tool_calls").empty() && !forced &&
+                        MemberOf(request, "add_generation_prompt") != true;
+  if (wish == true && !possible) {
+    return InvalidField("continue_final_message",
+                        "be left out unless the chat ends with a reply that has no tool calls, and neither "
+                        "'tool_choice' nor 'add_generation_prompt' asks for a new one");
+  }
+  if (wish == false || !possible) return std::optional<std::string>();
+  ASSIGN_OR_RETURN(const Json variables, TemplateVariables(request));
+  const Json& last = variables["messages"].back();
+  const auto content = last["content"].get<std::string>();
+  const Json& reasoning = MemberOf(last, "reasoning_content");
+  if (!reasoning.is_string() || reasoning == "" || !Mentions(chat, kThinkTag)) return std::optional(content);
+  return std::optional("<think>\n" + reasoning.get<std::string>() +
+                       (content.empty() ? "" : "\n</think>\n\n" + content));
+}
+
+// The tokens that start a reply with `start`, after the template has written `text`. Only the tags of replies
+// can become control tokens.
+absl::StatusOr<std::vector<Token>> EncodeStart(std::string start, std::string_view text,
+                                               const Tokenizer& tokenizer) {
+  if (EndsInOpenThinking(text)) {  // Some templates open it whatever they are told.
+    if (StartsWithThinking(start)) {
+      start.erase(0, start.find_first_not_of('\n', kThinkTag.size()));
+    } else {
+      start.insert(0, "\n</think>\n\n");
+    }
+  }
+  EncodeOptions options;
+  options.add_bos = false;
+  options.literal.assign(start.size(), true);
+  for (const std::string_view tag : kReplyTags) {
+    for (size_t at = start.find(tag); at != std::string::npos; at = start.find(tag, at + 1))
+      std::fill_n(options.literal.begin() + static_cast<ptrdiff_t>(at), tag.size(), false);
+  }
+  return tokenizer.Encode(start, options);
+}
+
+// Whether `text`, which `request` renders to, would be the same without its tools.
+bool IgnoresTools(const ChatTemplate& chat, Json request, const std::string& text) {
+  request.erase("tools");
+  const absl::StatusOr<std::string> without = chat.Render(request);
+  return without.ok() && *without == text;
 }
 
 // How many of the prompt's tokens stay the same when its last `changed_bytes` change. Text may merge into
@@ -118,32 +178,43 @@ absl::StatusOr<ChatPrompt> PrepareChat(const ChatTemplate& chat, const Tokenizer
     shown.erase("tools");
     reply.tools.clear();
   }
-  if (!reply.tools.empty() && !Mentions(chat, "tools")) {
-    return InvalidField("tools",
-                        absl::StrCat("be left out, since the chat template would not show them to the "
-                                     "model; use a model that calls tools, ",
-                                     kOtherTemplate));
-  }
   if (choice.forced) {
     ASSIGN_OR_RETURN(reply.opening, CallOpening(chat, choice.name));
+  }
+  ASSIGN_OR_RETURN(const std::optional<std::string> begun, BegunReply(chat, request, choice.forced));
+  if (begun) {
+    shown["messages"].erase(shown["messages"].size() - 1);
+    shown.erase("add_generation_prompt");
+  }
+  const std::string start = begun.value_or(reply.opening);
+  if (!start.empty()) {
     if (Json& options = shown["chat_template_kwargs"]; options.is_null() || options.is_object())
-      options["enable_thinking"] = false;
+      options["enable_thinking"] = StartsWithThinking(start);
   }
 
   std::string text;
   ASSIGN_OR_RETURN(prompt.tokens, chat.Encode(shown, tokenizer, &text));
+  if (!reply.tools.empty() && IgnoresTools(chat, shown, text)) {
+    // Clients of Ollama look for "does not support tools", and then ask again without them.
+    return InvalidField("tools", absl::StrCat("be left out, since the model's chat template does not support "
+                                              "tools; use a model that calls tools, ",
+                                              kOtherTemplate));
+  }
   prompt.snapshot_at = SharedPrefixes(chat, tokenizer, std::move(shown), text, prompt.tokens);
-  if (!choice.forced) {
+  if (start.empty()) {
     reply.may_think = true;
     reply.starts_thinking = EndsInOpenThinking(text);
     return prompt;
   }
-  // Some templates open the thinking whatever they are told.
-  const std::string closing = EndsInOpenThinking(text) ? "\n</think>\n\n" : "";
-  ASSIGN_OR_RETURN(const std::vector<Token> forced,
-                   tokenizer.Encode(closing + reply.opening, {/*parse_special=*/false, /*add_bos=*/false}));
-  prompt.tokens.insert(prompt.tokens.end(), forced.begin(), forced.end());
+  reply.starts_thinking = StartsWithThinking(start) && start.find(kThinkEndTag) == std::string::npos;
+  ASSIGN_OR_RETURN(const std::vector<Token> tokens, EncodeStart(start, text, tokenizer));
+  prompt.tokens.insert(prompt.tokens.end(), tokens.begin(), tokens.end());
   return prompt;
+}
+
+bool IsReplyText(Token token, const Tokenizer& tokenizer) {
+  return !tokenizer.IsControl(token) || std::find(std::begin(kReplyTags), std::end(kReplyTags),
+                                                  tokenizer.Bytes(token)) != std::end(kReplyTags);
 }
 
 }  // namespace tandem

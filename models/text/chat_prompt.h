@@ -23,8 +23,14 @@ struct ChatPrompt {
 //   "none"                                  the tools are left out of the prompt
 //   "required"                              the prompt ends with the opening of a call, without thinking
 //   {type: "function", function: {name}}    likewise, of a call to that tool
+// If the assistant has the last message, the reply goes on from its text, unless `continue_final_message` is
+// false.
 // Every error is InvalidArgument, and names the field at fault.
 absl::StatusOr<ChatPrompt> PrepareChat(const ChatTemplate& chat, const Tokenizer& tokenizer,
                                        const nlohmann::ordered_json& request);
+
+// Whether the token's bytes belong to a reply: all but control tokens, and of those the tags that ReplyParser
+// reads.
+bool IsReplyText(Token token, const Tokenizer& tokenizer);
 
 }  // namespace tandem

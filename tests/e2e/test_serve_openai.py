@@ -124,6 +124,27 @@ def test_reasoning_is_apart(server: Server) -> None:
     assert reply(server, "think") == {"reasoning": "Let me see.", "content": "It is 4.", "finish": "stop"}
 
 
+def test_a_tag_counts_also_as_a_control_token(tandem: Tandem, tmp_path: Path) -> None:
+    model = reciter.write(tmp_path / "tuned.gguf", more_control=["<think>"])
+    with Server(tandem.path, model, "--dies", "cpu:1") as server:
+        assert reply(server, "think") == {"reasoning": "Let me see.", "content": "It is 4.", "finish": "stop"}
+
+
+def test_a_final_reply_is_continued(server: Server) -> None:
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\nHm"
+    size = len(server.ask("/tokenize", {"content": prompt}).json()["tokens"])
+    begun = [*HI, {"role": "assistant", "content": "<think>\nHm"}]
+    assert server.ask(CHAT, {"messages": begun}).json()["usage"]["prompt_tokens"] == size
+    assert reply(server, "hello", messages=begun) == {"reasoning": HELLO, "finish": "stop"}
+    assert (
+        reply(server, "hello", messages=begun, extra_body={"continue_final_message": False})["content"]
+        == HELLO
+    )
+    with server.ollama() as client:
+        answer = client.chat("m", [*HI, {"role": "assistant", "thinking": "Hm"}])
+    assert (answer.prompt_eval_count, answer.message.thinking) == (size, HELLO)
+
+
 def test_tool_calls_in_both_forms(server: Server) -> None:
     call = ("weather", {"city": "Zürich", "days": 2})
     assert reply(server, "call", tools=TOOLS) == {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
+#include "models/text/chat_prompt.h"
 #include "tools/report/provenance.h"
 #include "tools/report/recorder.h"
 #include "tools/report/statistics.h"
@@ -101,7 +102,7 @@ absl::StatusOr<Reply> Generator::Generate(absl::Span<const Token> prompt, const 
     const Token token = reply.tokens.emplace_back(sampler.Sample(prediction));
     reply.token_ms.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
     const bool ends = tokenizer_.IsEndOfGeneration(token) && !options.ignore_eos;
-    const std::string text = ends || tokenizer_.IsControl(token) ? "" : decoder.Push(token);
+    const std::string text = ends || !IsReplyText(token, tokenizer_) ? "" : decoder.Push(token);
     if (recorder != nullptr) recorder->AddToken(token, text, reply.token_ms.back(), engine_.trace());
     if (ends) break;
     RETURN_IF_ERROR(emit(text));

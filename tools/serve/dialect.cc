@@ -67,7 +67,7 @@ void ReadStops(const Fields& fields, const Tokenizer& tokenizer, Job& job) {
     job.format.stop.push_back(stop.get<std::string>());
     // A control token is no part of the text, where stop strings are sought.
     const std::optional<Token> token = tokenizer.FindSpecial(job.format.stop.back());
-    if (token && tokenizer.IsControl(*token)) job.request.end_tokens.push_back(*token);
+    if (token && !IsReplyText(*token, tokenizer)) job.request.end_tokens.push_back(*token);
   }
 }
 

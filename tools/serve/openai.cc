@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
+#include "models/text/chat_prompt.h"
 #include "models/text/request_json.h"
 #include "models/text/utf8.h"
 #include "tools/serve/dialect.h"
@@ -151,7 +152,7 @@ class Completion final : public Wording {
       Json& best = logprobs["top_logprobs"].emplace_back(Json::object());
       for (const auto& [token, logprob] : event.top_logprobs) best.emplace(Spelling(token), logprob);
       logprobs["text_offset"].push_back(characters_);
-      if (model_.tokenizer.IsControl(event.token)) continue;
+      if (!IsReplyText(event.token, model_.tokenizer)) continue;
       const std::string text = decoder_.Push(event.token);
       characters_ += std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
     }

@@ -5,6 +5,8 @@
 #include <mutex>
 #include <optional>
 
+#include "models/text/chat_prompt.h"
+
 namespace tandem {
 namespace {
 
@@ -139,7 +141,7 @@ std::shared_ptr<HttpExchange> Pipeline::Close(const CallPtr& call) {
 
 bool Pipeline::OnToken(const CallPtr& call, const TokenEvent& event) {
   metrics_.Observe(event);
-  const bool is_text = !event.is_end && !model_.tokenizer.IsControl(event.token);
+  const bool is_text = !event.is_end && IsReplyText(event.token, model_.tokenizer);
   if (call->recorder) {
     call->recorder->AddToken(event.token, is_text ? call->recorded_text->Push(event.token) : "",
                              event.latency_ms, *event.trace);

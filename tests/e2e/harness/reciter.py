@@ -5,6 +5,7 @@ and its last to the end of the reply. Every other token leads to the start of th
 bias, too weak to break into a script, favours the start of another.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
@@ -69,7 +70,8 @@ def _spelling(piece: str | bytes) -> str:
     return "".join(chr(256 + moved.index(byte) if byte in moved else byte) for byte in data)
 
 
-def write(path: Path, template: str | None = TEMPLATE) -> Path:
+def write(path: Path, template: str | None = TEMPLATE, more_control: Sequence[str] = ()) -> Path:
+    control = [*CONTROL_TOKENS, *more_control]
     width = 64
     tokens = _PLAIN + [_spelling(piece) for _, piece in _PIECES]
     end = tokens.index("<|im_end|>")
@@ -94,7 +96,7 @@ def write(path: Path, template: str | None = TEMPLATE) -> Path:
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
     writer.add_token_types(
-        [gguf.TokenType.CONTROL if t in CONTROL_TOKENS else gguf.TokenType.NORMAL for t in tokens]
+        [gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in tokens]
     )
     writer.add_token_merges([" ".join(pair) for pair in _MERGES])
     writer.add_eos_token_id(end)

@@ -1,4 +1,4 @@
-// Forced calls, open thinking, and the prefixes that later prompts share.
+// Forced calls, continued replies, open thinking, and the prefixes that later prompts share.
 #include "models/text/chat_prompt.h"
 
 #include <algorithm>
@@ -77,6 +77,63 @@ TEST_F(ChatPromptTest, ForcesACallInTheTemplatesForm) {
               ElementsAre(ToolCall{"<s>", "{}"}));
 }
 
+TEST_F(ChatPromptTest, GoesOnFromAFinalReply) {
+  const auto after_question = [&](const std::string& ending) {
+    const std::string text = Text(Prepare(ending + kJsonForm).value());
+    const std::string question = "U<|im_end|>\n<|im_start|>assistant\n";
+    return text.substr(text.find(question) + question.size());
+  };
+  Say("assistant", "It is<s>");
+  Json& last = request_["messages"].back();
+  EXPECT_EQ(after_question(""), "It is<s>");
+  EXPECT_THAT(Prepare("")->tokens, Not(testing::Contains(kBos)));
+  EXPECT_EQ(ReplyParser(Prepare(kThinks)->reply).Push(" 4").content, " 4");
+  for (const char* thinking : {kThinks, "<think>\n{{ '' }}"})
+    EXPECT_EQ(after_question(thinking), "<think>\n\n</think>\n\nIt is<s>");
+
+  last["reasoning_content"] = "Hm";
+  for (const char* thinking : {kThinks, ""}) {
+    last["content"] = "It is";
+    EXPECT_EQ(after_question(thinking), "<think>\nHm\n</think>\n\nIt is");
+    EXPECT_FALSE(Prepare(thinking)->reply.starts_thinking);
+    last["content"] = nullptr;
+    EXPECT_EQ(after_question(thinking), "<think>\nHm");
+    EXPECT_TRUE(Prepare(thinking)->reply.starts_thinking);
+  }
+  last.erase("reasoning_content");
+  EXPECT_EQ(after_question(kThinks), "<think>\n");
+  last["content"] = "<think>\nHm";
+  EXPECT_EQ(after_question(kThinks), "<think>\nHm");
+}
+
+TEST_F(ChatPromptTest, StartsANewReplyIfAskedTo) {
+  Say("assistant", "A");
+  const Json chat = request_;
+  for (const char* patch : {R"({"continue_final_message": false})", R"({"add_generation_prompt": true})",
+                            R"({"tool_choice": "required"})"}) {
+    request_ = chat;
+    request_.update(Json::parse(patch));
+    EXPECT_THAT(Text(Prepare(kJsonForm).value()), HasSubstr("A<|im_end|>\n<|im_start|>assistant\n"));
+  }
+  request_ = chat;
+  request_["messages"].back()["tool_calls"] = Json::parse(R"([{"function": {"name": "f"}}])");
+  EXPECT_THAT(Text(Prepare(kJsonForm).value()), EndsWith("A<|im_end|>\n<|im_start|>assistant\n"));
+  for (const Json& wish : {Json(true), Json("yes")}) {
+    request_["continue_final_message"] = wish;
+    EXPECT_THAT(ErrorOf(Prepare("")), HasSubstr("'continue_final_message' must"));
+  }
+}
+
+TEST_F(ChatPromptTest, ForcesACallWithItsTagAsAControlToken) {
+  const Tokenizer tokenizer = Tokenizer::Create(ByteLevel("qwen2", {}, {{"<tool_call>", 3}})).value();
+  const Token tag = tokenizer.FindSpecial("<tool_call>").value();
+  const ChatTemplate chat = ChatTemplate::FromSource(std::string(kTurns) + kJsonForm, metadata_).value();
+  request_["tool_choice"] = "required";
+  EXPECT_THAT(PrepareChat(chat, tokenizer, request_)->tokens, testing::Contains(tag));
+  EXPECT_TRUE(IsReplyText(tag, tokenizer));
+  EXPECT_FALSE(IsReplyText(kImStart, tokenizer));
+}
+
 TEST_F(ChatPromptTest, HidesTheToolsIfNoneIsChosen) {
   EXPECT_THAT(Text(Prepare("").value()), HasSubstr("tool f;"));
   request_["tool_choice"] = "none";
@@ -85,7 +142,10 @@ TEST_F(ChatPromptTest, HidesTheToolsIfNoneIsChosen) {
 }
 
 TEST_F(ChatPromptTest, NamesWhatItCannotHonour) {
-  EXPECT_THAT(ErrorOf(Prepare("", "{{ messages }}")), HasSubstr("'tools' must be left out"));
+  for (const char* turns : {"{{ messages }}", "Use no tools. {{ messages[0].tools }}"}) {
+    EXPECT_THAT(ErrorOf(Prepare("", turns)),
+                testing::AllOf(HasSubstr("'tools' must be left out"), HasSubstr("does not support tools")));
+  }
   request_["tool_choice"] = "required";
   EXPECT_THAT(ErrorOf(Prepare("")), HasSubstr("'tool_choice' must be 'auto' or 'none'"));
   for (const char* choice : {"7", R"("any")", R"({"function": {"name": "g"}})"}) {
