@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "models/text/chat_request.h"
 
 namespace tandem {
 
@@ -19,11 +20,7 @@ std::optional<int64_t> WholeNumber(const Json& value, int64_t low, int64_t high)
   return number >= low && number <= high ? std::optional(number) : std::nullopt;
 }
 
-const Json& Fields::operator[](const char* name) const {
-  static const Json* const kAbsent = new Json();
-  const auto field = object_.find(name);
-  return field == object_.end() ? *kAbsent : *field;
-}
+const Json& Fields::operator[](const char* name) const { return MemberOf(object_, name); }
 
 std::optional<bool> Fields::Bool(const char* name) const {
   const Json& value = (*this)[name];
@@ -61,7 +58,7 @@ Fields Fields::Object(const char* name) const {
 }
 
 void Fields::Reject(const std::string& name, const std::string& rule) const {
-  status_.Update(absl::InvalidArgumentError(absl::StrCat("'", prefix_, name, "' must ", rule)));
+  status_.Update(InvalidField(prefix_ + name, rule));
 }
 
 void Fields::Unsupported(const char* name, const std::string& reason) const {
