@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,13 @@ def test_the_second_turn_with_a_hybrid_reuses_the_first(
         assert chat(server, messages) == (second, size, 0)
 
 
+def test_too_little_room_for_a_snapshot_is_logged(tandem: Tandem, tiny_model: TinyModel) -> None:
+    # Each of its two recurrent layers has 0.5 MiB of state, and a little more for the convolution.
+    for mib, warns in [(1, True), (2, False)]:
+        with Server(tandem.path, tiny_model("qwen35"), "--dies", "cpu:2", "--snapshot-mib", mib) as server:
+            assert bool(re.search("--snapshot-mib holds no.* raise it to 2 ", server.log())) == warns
+
+
 def test_metrics_timings_and_reports_agree(
     tandem: Tandem, tiny_model: TinyModel, dies: str, tmp_path: Path
 ) -> None:
@@ -133,10 +141,14 @@ def test_the_load_script_prints_a_rate_for_each_count(server: Server) -> None:
 @pytest.mark.parametrize("requests", [60, pytest.param(2000, marks=pytest.mark.full)])
 def test_soak(tandem: Tandem, tiny_model: TinyModel, dies: str, requests: int) -> None:
     model = tiny_model("qwen35", ffn=256, key_heads=2, value_heads=2, state_size=64)
-    with Server(tandem.path, model, "--dies", dies, "--math", "exact", "--queue", 3, "--ctx", 1024) as server:
+    limits = ["--queue", 3, "--ctx", 1024, "--snapshot-mib", 1]
+    with Server(tandem.path, model, "--dies", dies, "--math", "exact", *limits) as server:
         flags = ["--url", server.url, "--requests", requests, "--pid", server.process.pid]
         printed = run(sys.executable, SCRIPTS / "soak.py", *flags, timeout=1800).stdout
-        assert "MiB resident" in printed
+        resident = [float(mib) for mib in re.findall(r"([\d.]+) MiB resident", printed)]
+        assert len(resident) == 10
+        if requests > 1000:  # The caches are full after a fifth, and a leak of 1.3 KiB a request would show.
+            assert resident[-1] < resident[1] + 2, printed
         assert printed.endswith("; 0 still open\n")
         assert server.metric('requests_ended_total{reason="cancelled"}') > 0
         assert server.metric('requests_ended_total{reason="failed"}') == 0

@@ -272,6 +272,16 @@ def test_the_key_guards_all_but_health_and_the_page(serve: Serve) -> None:
         with server.ollama(authorization="bearer s3cret") as other:
             assert other.generate("m", "my diary").response == HELLO
         server.await_log("/api/generate: end_token")
+        assert server.ask(CHAT, b'{"my diary": ', X_Api_Key="s3cret").status == 400
+        assert server.ask("/v1/embeddings?key=s3cret", X_Api_Key="s3cret").status == 404
+        assert server.ask(CHAT, None, "OPTIONS", Origin="app://notes").status == 403
+        for line in [
+            "/metrics: refused with 401",
+            "with 400",
+            "404.*/v1/embeddings",
+            "403.*app://notes.*--cors",
+        ]:
+            server.await_log(line)
         assert not any(secret in server.log() for secret in ["s3cre", "diary", "Hello"])
 
 

@@ -1,5 +1,7 @@
 #include "tools/serve/routes.h"
 
+#include <spdlog/spdlog.h>
+
 #include "absl/strings/match.h"
 #include "models/formats/messages.h"
 #include "tools/serve/ollama.h"
@@ -105,12 +107,25 @@ HttpResponse Routes::Refuse(const HttpHead& head, const absl::Status& status) {
 }
 
 HttpResponse Routes::Refuse(const HttpHead& head, int status, std::string_view message) {
+  if (status < 500) LogRefusal(head, status, message);
   const bool of_ollama = absl::StartsWith(head.path, "/api/");
   HttpResponse response = {status, kJsonType,
                            of_ollama ? ollama::Error(message) : openai::Error(status, message)};
   if (status == 503) response.headers.emplace_back("Retry-After", "2");
   if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   return response;
+}
+
+// Many clients hide an error's text, and a browser keeps a 403 from the page that met it.
+void Routes::LogRefusal(const HttpHead& head, int status, std::string_view message) {
+  const Endpoint* route = Find(head.path);
+  const std::string_view where = route ? route->path : "a request";
+  // The text of a 400 can quote the prompt.
+  std::string cause(status == 400 ? "the answer names the fault" : message);
+  // Lines are dropped while the log takes none.
+  static_cast<void>(log_.Add([where, status, cause = std::move(cause)] {
+    spdlog::info("{}: refused with {}: {}", where, status, cause);
+  }));
 }
 
 HttpHeaders Routes::CommonHeaders(const HttpHead& head) {

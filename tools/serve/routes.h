@@ -4,6 +4,7 @@
 #include "tools/serve/access.h"
 #include "tools/serve/http.h"
 #include "tools/serve/pipeline.h"
+#include "tools/serve/worker.h"
 
 namespace tandem {
 
@@ -25,6 +26,7 @@ class Routes final : public HttpHandler {
 
  private:
   HttpResponse Refuse(const HttpHead& head, const absl::Status& status);
+  void LogRefusal(const HttpHead& head, int status, std::string_view message);
 
   const Access access_;
   const bool loopback_;
@@ -32,6 +34,7 @@ class Routes final : public HttpHandler {
   absl::Status state_ = absl::UnavailableError("the model is loading; try again shortly");
   const ServedModel* model_ = nullptr;
   Pipeline* pipeline_ = nullptr;
+  Worker log_{256};  // Standard error can block.
 };
 
 }  // namespace tandem

@@ -67,6 +67,11 @@ class StopSignals {
 absl::Status Run(HttpServer& server, Routes& routes, ServerOptions options, LoadedModel loaded) {
   ServedModel& model = loaded.model;
   model.engine = loaded.engine->info();
+  if (const size_t room = options.scheduler.snapshots.bytes;
+      !model.engine.rewindable && room > 0 && room < model.engine.snapshot_bytes) {
+    spdlog::warn("--snapshot-mib holds no saved state, so few prompts will be reused; raise it to {} or more",
+                 ((model.engine.snapshot_bytes - 1) >> 20) + 1);
+  }
   options.scheduler.spared_by_penalties = [&model](Token token) { return model.tokenizer.IsControl(token); };
   ASSIGN_OR_RETURN(const std::unique_ptr<Scheduler> scheduler,
                    Scheduler::Start(std::move(loaded.engine), options.scheduler));
