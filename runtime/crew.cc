@@ -38,8 +38,18 @@ Crew::~Crew() {
   // The caller may report the failure only after this.
   const std::string fault = failure_.ok() ? std::string(Watchdog::kDriverHung)
                                           : absl::StrCat("it does not stop, after: ", failure_.message());
+  // NCCL's kernels can be stopped only by an abort, which also frees memory that those still queued behind a
+  // stall would use. So a stall gets some more time to end by itself.
+  const absl::Duration grace =
+      std::min(hooks_.driver_patience / 3, absl::Seconds(std::max(5.0, info_.config.timeout_s)));
   const auto disconnect = [&](int die) {
     const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, fault);
+    if (absl::IsDeadlineExceeded(failure_)) {
+      const absl::Time end = absl::Now() + grace;
+      dies_.backends[die]
+          ->Finish([&] { return absl::Now() < end ? absl::OkStatus() : failure_; })
+          .IgnoreError();
+    }
     if (!dies_.trials.empty()) dies_.trials[die]->DropGraphs();
     executors_[die]->Disconnect();
     return absl::OkStatus();

@@ -97,18 +97,20 @@ absl::Status Executor::WarmUpAlone() {
   Guard(watchdog, 1);
   std::vector<Op> ops;
   std::remove_copy_if(program_.decode.begin(), program_.decode.end(), std::back_inserter(ops), IsExchange);
-  const Token token = 0;
-  const RowInfo row = {0, 0};
-  const Step step = MakeStep(Phase::kDecode, 1);
-  FillInput({Phase::kDecode, {&token, 1}, {&row, 1}});
-  RETURN_IF_ERROR(CopyInput(1));
-  for (const Op& op : ops) RETURN_IF_ERROR(backend_.Run(op, step));
-  RETURN_IF_ERROR(Finish());
+  const std::vector<Token> tokens(config_.sequences, 0);
+  std::vector<RowInfo> rows(tokens.size());
+  for (int row = 0; row < config_.sequences; ++row) rows[row] = {row, 0};
+  FillInput({Phase::kDecode, tokens, rows});
+  for (const int count : {config_.sequences, 1}) {  // A batch has kernels of its own.
+    RETURN_IF_ERROR(CopyInput(count));
+    for (const Op& op : ops) RETURN_IF_ERROR(backend_.Run(op, MakeStep(Phase::kDecode, count)));
+    RETURN_IF_ERROR(Finish(count));
+  }
   constexpr size_t kWorthTuning = size_t{32} << 20;  // A smaller step is all launches, whatever their shape.
   size_t bytes = 0;
   for (const Op& op : ops) bytes += WeightBytes(op);
   if (!hooks_.kernels_run || bytes < kWorthTuning) return absl::OkStatus();
-  return TuneWithCache(backend_, ops, step, TuningFile());
+  return TuneWithCache(backend_, ops, MakeStep(Phase::kDecode, 1), TuningFile());
 }
 
 absl::Status Executor::Capture() {

@@ -218,6 +218,23 @@ TEST_F(TwoDevicesTest, TheCostModelCountsTheLaunchesThatAreMade) {
   EXPECT_EQ(plan.kernels_per_token, 2 * token_launches_);
 }
 
+// A first launch loads the kernel, which can wait for ever for another die's that is waiting for this one.
+TEST_F(TwoDevicesTest, EveryDecodeKernelFirstRunsBeforeAnyDieWaits) {
+  ASSERT_OK(Run("scheme=layer"));
+  for (const int device : {1, 2}) {
+    bool in_prefill = false;  // Of the warm-up: the first pass with exchanges.
+    int matvecs = 0;
+    for (const std::string& name : machine_->FirstLaunches(device)) {
+      in_prefill |= absl::StrContains(name, "PrepareInput");
+      for (const char* kernel : {"matvec", "Decode", "Attend", "Join", "FindMaxima", "Gather"})
+        EXPECT_FALSE(in_prefill && absl::StrContains(name, kernel)) << name;
+      matvecs += absl::StrContains(name, "matvec") ? 1 : 0;
+    }
+    EXPECT_TRUE(in_prefill);
+    EXPECT_EQ(matvecs, 2);
+  }
+}
+
 // Each has kernels of its own, with their own registers and shared memory.
 TEST_F(TwoDevicesTest, EveryWeightTypeHeadSizeAndCacheFitsKepler) {
   TinyModel recipe("qwen35moe");

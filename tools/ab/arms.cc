@@ -51,7 +51,7 @@ absl::StatusOr<std::vector<OptionValue>> SplitSettings(const std::string& text) 
                     [&](const OptionValue& other) { return other.name == key; })) {
       return absl::InvalidArgumentError(Quoted(key) + " is given twice; give each value an --arm of its own");
     }
-    settings.push_back({key, std::string(absl::StripAsciiWhitespace(piece.substr(equals + 1)))});
+    settings.push_back({key, std::string{absl::StripAsciiWhitespace(piece.substr(equals + 1))}});
   }
   return settings;
 }

@@ -120,7 +120,7 @@ class Runner {
   }
 
   void Skip(const Arm& arm, const absl::Status& reason, bool failed) {
-    findings_.skipped.push_back({arm.name, std::string(reason.message()), failed});
+    findings_.skipped.push_back({arm.name, std::string{reason.message()}, failed});
     spdlog::warn("arm {} {}: {}", Printable(arm.name), failed ? "failed" : "cannot run here",
                  Printable(findings_.skipped.back().reason));
   }
@@ -176,7 +176,7 @@ class Runner {
       const absl::Status status = Reload(index);
       if (status.ok()) continue;
       spdlog::info("auto: --one-at-a-time (arm {} beside the others: {})",
-                   Printable(findings_.arms[index].arm.name), Printable(std::string(status.message())));
+                   Printable(findings_.arms[index].arm.name), Printable(std::string{status.message()}));
       UnloadAll();
       return false;
     }

@@ -8,8 +8,9 @@
 
 namespace tandem {
 
-// Two arms agree if the median over tokens of the KL divergence between them is under this, in nats.
-inline constexpr double kAgreementBound = 0.01;
+// Two arms agree if the median over tokens of the KL divergence between them is under this, in nats. It
+// lies midway, by ratio, between the worst rounding and the mildest fault in docs/measuring.md.
+inline constexpr double kAgreementBound = 0.04;
 
 // Adds the arms, their verdicts and the conclusion to `report`, which is from StartReport.
 void WriteJudgement(const Experiment& experiment, const Findings& findings, nlohmann::ordered_json& report);

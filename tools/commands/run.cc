@@ -148,7 +148,7 @@ class RunCommand final : public Command {
     options.recorder = &recorder;
     absl::StatusOr<Reply> reply = generator_->Generate(prompt.tokens, options);
     report_ = recorder.Finish(report_start_);
-    if (!reply.ok()) report_["error"] = std::string(reply.status().message());
+    if (!reply.ok()) report_["error"] = std::string{reply.status().message()};
     return reply;
   }
 

@@ -87,7 +87,7 @@ class ServeCommand final : public Command {
 
   std::string Name(const Checkpoint& checkpoint) const {
     if (alias_) return *alias_;
-    const std::string stem = std::filesystem::path(model_.model).stem();
+    std::string stem = std::filesystem::path(model_.model).stem();
     if (absl::EndsWithIgnoreCase(model_.model, ".gguf")) return stem;
     if (absl::StartsWith(model_.model, "hf:")) return model_.model.substr(3);
     return checkpoint.metadata.String("general.name").value_or(stem);

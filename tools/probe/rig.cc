@@ -156,7 +156,7 @@ absl::Status Rig::Calibrate(Load& load, int most) {
   if (timing.us * load.count < 4 * settings_.window_us) {  // Else loading a kernel made no difference.
     ASSIGN_OR_RETURN(timing, Time(load));
   }
-  const double times = std::min<double>(settings_.window_us / (timing.us * load.count), most / load.count);
+  const double times = std::min<double>(settings_.window_us / timing.us, most) / load.count;
   load.count *= std::max(1, static_cast<int>(times));
   return absl::OkStatus();
 }

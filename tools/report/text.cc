@@ -36,7 +36,8 @@ std::string Repeat(const char* glyph, size_t count) {
 std::string Paragraph(const std::string& text, const std::string& indent = "") {
   std::string out;
   size_t used = 0;
-  for (const std::string& word : std::vector<std::string>(absl::StrSplit(Printable(text), ' '))) {
+  const std::vector<std::string> words = absl::StrSplit(Printable(text), ' ');
+  for (const std::string& word : words) {
     const bool starts_line = used == 0 || used + 1 + Width(word) > kLineWidth;
     absl::StrAppend(&out, starts_line && used > 0 ? "\n" : "", starts_line ? indent : " ", word);
     used = (starts_line ? indent.size() : used + 1) + Width(word);

@@ -136,6 +136,9 @@ std::vector<Violation> Machine::Shutdown() {
 
 int Machine::Calls(const std::string& function) const { return Call("").state().calls[function]; }
 int Machine::Launches(int device) const { return Call("").state().devices.at(device).launches; }
+std::vector<std::string> Machine::FirstLaunches(int device) const {
+  return Call("").state().devices.at(device).first_launches;
+}
 int Machine::LostCopies() const { return Call("").state().lost_copies; }
 bool Machine::HasContext(int device) const { return Call("").state().devices.at(device).has_context; }
 size_t Machine::AllocatedBytes(int device) const { return Call("").state().devices.at(device).allocated; }

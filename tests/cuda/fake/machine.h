@@ -75,7 +75,8 @@ class Machine {
   std::vector<Violation> Shutdown();
 
   int Calls(const std::string& function) const;
-  int Launches(int device) const;  // Of kernels, in graphs too.
+  int Launches(int device) const;                            // Of kernels, in graphs too.
+  std::vector<std::string> FirstLaunches(int device) const;  // Each kernel's name once, in order.
   // Kernels whose name contains `name` that `device` ran with a pointer into another die's memory.
   int PeerLaunches(int device, const std::string& name) const;
   int LostCopies() const;
