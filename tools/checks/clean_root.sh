@@ -38,11 +38,15 @@ new_root_with_clone() {
   git clone --quiet "file://$ROOT" "$root/root/tandem"
 }
 
-# inside SCRIPT: runs it in /root, with only those variables that the network needs.
+# inside SCRIPT: runs it in /root, with only those variables that the network and ccache need.
 inside() {
   local name variables=(HOME=/root PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin DEBIAN_FRONTEND=noninteractive)
   for name in $(compgen -e | grep -iE '_proxy$|^HF_HUB_|^PIP_CERT$|^CMAKE_BUILD_PARALLEL_LEVEL$'); do
     variables+=("$name=${!name}")
+  done
+  # ccache tells locales apart, and Debian 12 has this machine's compiler.
+  for name in LANG LC_ALL LC_CTYPE LC_MESSAGES; do
+    [[ $suite != bookworm || ! -v $name ]] || variables+=("$name=${!name}")
   done
   say "in $suite: $1"
   env -i "${variables[@]}" bwrap --die-with-parent --unshare-pid --cap-add ALL --bind "$root" / \
