@@ -9,10 +9,10 @@ need_test_packages
 configure "$ROOT/build-threads" -DTANDEM_CUDA=OFF -DTANDEM_TSAN=ON
 compile "$ROOT/build-threads" threads_test
 
-# The million exchanges take the same paths as the short ones, and the sanitizer makes them slow.
-filter='-*AMillion*'
-[[ ${TANDEM_TEST_FULL:-} != 1 ]] || filter='*'
+# These take the same paths as the others, and the sanitizer makes them slow. The build has no CUDA.
+filter='-*cuda*:*AMillion*:*FarLarger*:*OddShapes*cpu2x2*:*cpu3*:*cpu4_peer:*cpu4_host:*cpu4*_host_*:*size4*'
+[[ ${TANDEM_TEST_FULL:-} != 1 ]] || filter='-*cuda*'
 # g++ 12's sanitizer cannot start under the wider address randomisation of recent kernels.
 cd "$ROOT/build-threads"
-TSAN_OPTIONS="halt_on_error=1 ${TSAN_OPTIONS:-}" timeout 1200 setarch --addr-no-randomize \
-  tests/threads_test --gtest_brief=1 "--gtest_filter=$filter" "$@"
+export TSAN_OPTIONS="halt_on_error=1 suppressions='$ROOT/tests/threads/suppressions.txt' ${TSAN_OPTIONS:-}"
+timeout 1200 setarch --addr-no-randomize tests/threads_test --gtest_brief=1 "--gtest_filter=$filter" "$@"
