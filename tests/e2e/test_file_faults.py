@@ -91,6 +91,16 @@ def test_ctrl_c_ends_a_reply_and_keeps_what_was_written(tandem, model):
     assert first + rest == tandem(*command, "-n", tokens, text=False).stdout
 
 
+@pytest.mark.parametrize("prompt", ["1" * 100_000, "1"], ids=["prefill", "decode"])
+def test_sigterm_ends_a_run(tandem, model, prompt):
+    with started(tandem.path, "run", model, "--raw", "-p", prompt, "--ctx", 2**17, *GREEDY) as process:
+        wait_until(lambda: catches_ctrl_c(process), process)
+        assert len(prompt) > 1 or os.read(process.stdout.fileno(), 1)
+        process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == -signal.SIGTERM
+
+
 def test_a_reader_that_leaves_ends_the_reply(tandem, model):
     with started(tandem.path, "run", model, "-p", "Hi", "--ctx", 2**15, *GREEDY) as process:
         process.stdout.read(1)
