@@ -11,8 +11,9 @@
 
 namespace tandem {
 
-// tests/CMakeLists.txt makes it.
+// tests/CMakeLists.txt makes these: one has a single slot, and the other counts in 8 bits.
 Transports CreateOneSlotTransports(Comm comm, const LinkShape& shape, absl::Duration timeout);
+Transports CreateNarrowTransports(Comm comm, const LinkShape& shape, absl::Duration timeout);
 
 namespace {
 
@@ -95,6 +96,29 @@ TEST(ThreadTransportTest, TwoSlotsAreEnoughAndOneIsNot) {
 #endif
   const LinkShape shape = {2, 2, 100, 1, {}, 0};
   EXPECT_FALSE(SumsAreRight(CreateOneSlotTransports(Comm::kPeer, shape, absl::InfiniteDuration()), 1000000));
+}
+
+// A long exchange takes three pieces and a short one takes one, so the wraps fall on every kind of piece.
+TEST(ThreadTransportTest, NarrowCountsWrapManyTimesAmongLongAndShortExchanges) {
+  constexpr int kWidth = 100;
+  constexpr int kRows = 200;
+  const Transports ends = CreateNarrowTransports(
+      Comm::kHost, {2, 2, kWidth, kRows, {{0, 1}}, size_t{kWidth} * kRows}, absl::Minutes(1));
+  const auto run = [&](int die) {
+    for (int turn = 0; turn < 800; ++turn) {
+      const int rows = turn % 3 == 0 ? kRows : 1;
+      std::vector<float> x(size_t{kWidth} * rows, static_cast<float>(2 * turn + die));
+      const auto all_are = [&](int want) { return x == std::vector(x.size(), static_cast<float>(want)); };
+      ASSERT_OK(ends[die]->AllReduce({x.data(), kWidth, 0}, {Phase::kPrefill, rows}));
+      EXPECT_TRUE(all_are(4 * turn + 1)) << "sum " << turn;
+      std::fill(x.begin(), x.end(), static_cast<float>(die == 0 ? turn : -1));
+      ASSERT_OK(die == 0 ? ends[0]->Send({MessageOf(x), 1}, {}) : ends[1]->Receive({MessageOf(x), 0}, {}));
+      EXPECT_TRUE(all_are(turn)) << "message " << turn;
+    }
+  };
+  std::thread other(run, 1);
+  run(0);
+  other.join();
 }
 
 TEST(ThreadTransportTest, HostRingsStaySmallWhateverTheExchanges) {

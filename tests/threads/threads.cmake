@@ -12,5 +12,8 @@ tandem_test(threads
   SOURCES threads/*.cc comm/*.cc kernels/base/watchdog_test.cc tools/serve/*.cc runtime/scheduler*.cc
           runtime/engine_cases.cc runtime/engine_variants.cc runtime/engine_faults_test.cc
   LINKS tandem_serve tandem_runtime tandem_convert tandem_test_support)
+add_thread_transport(threads_test Narrow ${narrow_counts})
 target_compile_options(threads_test PRIVATE ${sanitize})
 target_link_options(threads_test PRIVATE ${sanitize})
+# It makes and checks payloads, which each die's thread keeps to itself.
+set_source_files_properties(comm/script.cc PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=thread")
