@@ -485,7 +485,7 @@ class Server final : public HttpServer {
     return true;
   }
 
-  void CloseAll(bool answering_too) {
+  void CloseAll(bool answering_too) const {
     for (Connection* connection : std::list<Connection*>(hub_.connections)) {
       if (answering_too || !connection->answering()) connection->Close();
     }
