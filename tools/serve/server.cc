@@ -115,8 +115,7 @@ absl::Status Serve(ServerOptions options,
   Routes routes(options.access, server->loopback());
   server->Start(routes);
   absl::StatusOr<LoadedModel> loaded = load(server->url());
-  const absl::Status status =
-      loaded.ok() ? Run(*server, routes, options, *std::move(loaded)) : loaded.status();
+  absl::Status status = loaded.ok() ? Run(*server, routes, options, *std::move(loaded)) : loaded.status();
   server->Stop(milliseconds(0));
   return status;
 }
