@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -28,7 +29,11 @@ class Signal {
     }
     std::unique_lock lock(mutex_);
     ++sleepers_;
-    const bool met = wake_.wait_until(lock, deadline, ready);
+    bool met = false;
+    // A build for an old glibc converts the deadline to the wall clock, where a distant one overflows.
+    do {
+      met = wake_.wait_until(lock, std::min(deadline, Clock::now() + std::chrono::hours(1)), ready);
+    } while (!met && Clock::now() < deadline);
     --sleepers_;
     return met;
   }

@@ -56,7 +56,12 @@ inside() {
     "${mounts[@]}" --chdir /root bash -euo pipefail -c "$1" </dev/null
 }
 
-answers() { inside "$1" | tee /dev/stderr | grep Paris >/dev/null || fail "in $suite, this failed: $1"; }
+answers() {
+  local reply
+  reply=$(inside "$1") || fail "in $suite, this failed: $1"
+  echo "$reply"
+  [[ $reply == *Paris* ]] || fail "in $suite, this gave a wrong answer: $1"
+}
 
 case_start() {
   new_root_with_clone bookworm
@@ -88,7 +93,7 @@ case_portable() {
   inside 'tar -xf /out/*-portable-*.tar.gz'
   # The program loads these only once it has found a GPU.
   inside 'LD_BIND_NOW=1 LD_PRELOAD="libcublas.so.11 libnccl.so.2" tandem-*/bin/tandem --version 2>&1 |
-    tee /dev/stderr | { ! grep -v "^tandem [0-9]"; }'
+    { ! grep -v "^tandem [0-9]"; }'
   answers "HF_HUB_OFFLINE=1 tandem-*/bin/tandem $QUESTION"
   inside 'apt-get -qq update && apt-get -qq install --no-install-recommends ca-certificates >/dev/null'
   answers "HF_HOME=/root/models tandem-*/bin/tandem $QUESTION"
