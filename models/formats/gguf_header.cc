@@ -130,7 +130,7 @@ class HeaderParser {
     if (magic == "lmgg" || magic == "fmgg" || magic == "tjgg") {
       return absl::FailedPreconditionError(path + " is in the old GGML format; get the model as GGUF");
     }
-    if (!absl::StartsWith("GGUF", magic)) return ExplainNotGguf(file_);
+    if (!absl::StartsWith("GGUF", std::string(file_.bytes().substr(0, 4)))) return ExplainNotGguf(file_);
     if (status_.ok() && version != 2 && version != 3) {
       return absl::FailedPreconditionError(
           absl::StrCat(path, " has GGUF version ", version,
