@@ -326,4 +326,12 @@ def test_bench_reports_every_combination(tandem, model, tmp_path):
     table = tandem("bench", model, "--pp", 0, "--tg", 2, "--reps", 1, "--json", file, *CPU).stdout
     (result,) = json.loads(file.read_text())["results"]
     assert "stddev" not in result
-    assert table.splitlines()[-1].split() == ["tg2", "0", "1", f"{result['tokens_per_s']:.2f}", "-"]
+    latencies = [f"{result[field]:.3f}" for field in ("p50_ms", "p99_ms")]
+    assert table.splitlines()[-1].split() == [
+        "tg2",
+        "0",
+        "1",
+        f"{result['tokens_per_s']:.2f}",
+        "-",
+        *latencies,
+    ]
