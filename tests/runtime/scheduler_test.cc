@@ -106,7 +106,7 @@ class ToyEngine final : public Engine {
       std::vector<float> logits = LogitsOf(held_[next.sequence].state);
       if (next.all_logits || candidates == kAllLogits) {
         ++call.all_logits;
-        prediction.logits = std::move(logits);
+        prediction.logits = logits;
       }
       for (int rank = 0; prediction.logits.empty() && rank < candidates; ++rank) {
         const auto best = std::max_element(logits.begin(), logits.end());
