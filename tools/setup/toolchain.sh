@@ -59,7 +59,7 @@ gcc_major_version() { "${CXX:-g++}" -dumpversion | cut -d. -f1; }
 run_trial() {
   local nvcc=$1 host=$2 folder=$3
   mkdir "$folder"
-  timeout 600 "$nvcc" -ccbin "$host" -std=c++17 -Wno-deprecated-gpu-targets "$ROOT/tools/setup/trial.cu" \
+  timeout 600 "$nvcc" -ccbin "$host" -std=c++17 -Wno-deprecated-gpu-targets "$ROOT/tools/setup/cuda/trial.cu" \
     -o "$folder/trial" >"$folder/log" 2>&1 ||
     fail "$nvcc fails a trial compile with $host: $(grep -m1 -iE 'error|fatal' "$folder/log"); see $folder/log"
   rm -f "$folder/trial"
@@ -68,7 +68,7 @@ run_trial() {
 # passes_trial NVCC HOST_COMPILER: a pass is remembered until either program changes.
 passes_trial() {
   provide "$CACHE/trials/$(cksum <<<"$*" | cut -d' ' -f1)" \
-    "$("$1" --version; "$2" --version 2>&1; cksum <"$ROOT/tools/setup/trial.cu")" run_trial "$1" "$2"
+    "$("$1" --version; "$2" --version 2>&1; cksum <"$ROOT/tools/setup/cuda/trial.cu")" run_trial "$1" "$2"
 }
 
 # use_toolkit NVCC CARD...: sets CUDA_OPTIONS, or says why NVCC does not work and returns 1. Without cards,
