@@ -102,16 +102,22 @@ def real_model():
     """
     import huggingface_hub
 
+    def download(name, endings):
+        # File by file, since a snapshot needs the commit's list, which some mirrors lack.
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+        files = [f for f in huggingface_hub.list_repo_files(name) if f.endswith(endings) and "/" not in f]
+        folder = Path(huggingface_hub.hf_hub_download(name, files[0], etag_timeout=60)).parent
+        for file in files[1:]:
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name, etag_timeout=60)
+        return folder
+
     def get(name, *, weights=True, optional=False):
-        patterns = ["*.json", "*.jinja", "merges.txt"] + (["*.safetensors"] if weights else [])
         try:
-            folder = huggingface_hub.snapshot_download(
-                name, allow_patterns=patterns, ignore_patterns=["*/*"], etag_timeout=60
-            )
+            return download(name, (".json", ".jinja", "merges.txt") + ((".safetensors",) if weights else ()))
         except Exception as error:  # The client's errors share no narrower base.
             skip = pytest.skip if optional else unavailable
             skip(f"{name} cannot be fetched: {type(error).__name__}")
-        return Path(folder)
 
     return get
 

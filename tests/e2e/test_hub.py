@@ -95,6 +95,13 @@ def test_downloads_once_into_the_standard_cache(fetch, hub, cache):
     assert hub.requests == []
 
 
+def test_a_mirror_that_lists_only_the_branch(fetch, hub, cache):
+    hub.lists_commits = False
+    hub.files |= {f"{i}.txt": b"More than one page" for i in range(4)}
+    fetch()
+    assert cached(cache) == {FILE: hub.files[FILE]}
+
+
 def test_hub_cache_overrides_home(fetch, tmp_path):
     fetch(HF_HUB_CACHE=tmp_path / "mes modèles")
     assert [path.name for path in tmp_path.iterdir()] == ["mes modèles"]

@@ -39,11 +39,15 @@ absl::StatusOr<Listing> HubClient::List() const {
         settings_.endpoint +
         " does not answer as a Hugging Face hub; check HF_ENDPOINT and the proxy settings");
   }
-  page.next_url = absl::StrCat(api, "/tree/", listing.commit, "?recursive=true");
+  absl::StatusOr<Page> files = GetPage(absl::StrCat(api, "/tree/", listing.commit, "?recursive=true"));
+  // Some mirrors list only branches. Files still come from the commit, so a hash shows if the branch has
+  // moved.
+  if (absl::IsNotFound(files.status())) files = GetPage(api + "/tree/main?recursive=true");
   for (int i = 0; i < kMostPages; ++i) {
-    ASSIGN_OR_RETURN(page, GetPage(page.next_url));
-    RETURN_IF_ERROR(listing.AddPage(page.body, "the file list of " + repository_));
-    if (page.next_url.empty()) return listing;
+    RETURN_IF_ERROR(files.status());
+    RETURN_IF_ERROR(listing.AddPage(files->body, "the file list of " + repository_));
+    if (files->next_url.empty()) return listing;
+    files = GetPage(files->next_url);
   }
   return absl::OutOfRangeError(absl::StrCat("the file list of ", repository_, " has more than ", kMostPages,
                                             " pages; download the model yourself and give its path"));

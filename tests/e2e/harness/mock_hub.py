@@ -47,7 +47,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_file(hub, name)
         elif path == f"/api/models/{REPOSITORY}/revision/main":
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
-        elif path == f"/api/models/{REPOSITORY}/tree/{hub.commit}":
+        elif path == f"/api/models/{REPOSITORY}/tree/{hub.commit if hub.lists_commits else 'main'}":
             self.send_page(hub, path, int(dict(urllib.parse.parse_qsl(url.query)).get("cursor", 0)))
         elif name not in hub.files:
             self.reply(401, headers={"X-Error-Message": "Invalid username or password."})
@@ -91,12 +91,12 @@ class MockHub:
 
     Each request for a large file's data takes the next of `faults`: an HTTP status, "cut" or "stall" (half
     way), "silent", "corrupt", "long" or "no_ranges". With a `token` the model is gated. `misstated` replaces
-    fields in the list of files.
+    fields in the list of files. Without `lists_commits` it is a mirror that lists only the branch.
     """
 
     def __init__(self):
         self.files, self.misstated, self.faults, self.requests = {}, {}, [], []
-        self.commit, self.token = COMMIT, None
+        self.commit, self.token, self.lists_commits = COMMIT, None, True
         self.closing = threading.Event()
         self._servers = []
         self.url, self.storage_url = self._start("hub"), self._start("storage")
