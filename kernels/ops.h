@@ -21,6 +21,8 @@ enum class Phase : uint8_t {
   kPrefill,  // The rows are consecutive tokens of one sequence.
 };
 
+inline constexpr int kMaxBatchRows = 16;  // Of a decode step.
+
 struct RowInfo {
   int32_t sequence;
   int32_t position;

@@ -40,7 +40,7 @@ int DieCount(const DieSelection& dies);
 
 struct RunConfig {
   static constexpr int kMaxDies = 16;
-  static constexpr int kMaxSequences = 16;
+  static constexpr int kMaxSequences = kMaxBatchRows;
 
   DieSelection dies;
   Scheme scheme = Scheme::kAuto;

@@ -25,6 +25,7 @@ struct Problem {
   int rows;
   int run_rows;  // Rows of one sequence: all in prefill, one in decode.
   int splits;
+  bool prefetches;
   OpTimes* times;
 
   // The grid is fixed, so that a graph can hold it; how much of it works depends on the position.
@@ -122,6 +123,13 @@ __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
   }
 }
 
+// kKeys positions from `first` on.
+template <typename Cache>
+TANDEM_DEVICE void PrefetchKeys(const Cache& rows, int first) {
+  const auto at = [&](int key) { return reinterpret_cast<uintptr_t>(rows.Address(key, 0)) & ~uintptr_t{15}; };
+  PrefetchToL2(reinterpret_cast<const void*>(at(first)), static_cast<int>(at(first + kKeys) - at(first)));
+}
+
 // x: the group of queries and the split; y: the KV head; z: the run of rows.
 template <typename Cache, int kDims>
 __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
@@ -156,7 +164,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
   const int first_dim = has_dims ? lane * kDims : 0;
   const Cache key_rows(op, op.k_cache, info.sequence, kv_head);
   const Cache value_rows(op, op.v_cache, info.sequence, kv_head);
-  for (int key = begin; key < min(end, begin + 2 * kKeys); ++key) {
+  for (int key = begin; problem.prefetches && key < min(end, begin + 2 * kKeys); ++key) {
     PrefetchToL2(key_rows.Address(key, first_dim));
     PrefetchToL2(value_rows.Address(key, first_dim));
   }
@@ -177,6 +185,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
     for (int k = 0; k < kKeys; ++k) slices[k] = rows.template Load<kDims>(min(first + k, end - 1), first_dim);
   };
 
+  const bool prefetching_lane = problem.prefetches && problem.run_rows == 1 && lane < 2;
   float sums[kQueries][kDims] = {};
   float top = kNoScore;
   float total = 0;
@@ -184,6 +193,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
   CacheSlice values[kKeys];
   load(key_rows, begin, keys);
   for (int first = begin; first < end; first += kKeys) {
+    if (const int ahead = first + 2 * kKeys; prefetching_lane && ahead + kKeys <= end)
+      PrefetchKeys(lane == 0 ? key_rows : value_rows, ahead);
     load(value_rows, first, values);
     float dots[kQueries * kKeys] = {};
 #pragma unroll
@@ -253,17 +264,25 @@ struct Partial {
   float top = kNoScore;
   float total = 0;
   float sum = 0;
-
-  TANDEM_DEVICE void Add(const Partial& other) {
-    const float new_top = fmaxf(top, other.top);
-    const float mine = exp2f(top - new_top);
-    const float theirs = exp2f(other.top - new_top);
-    *this = {new_top, total * mine + other.total * theirs, sum * mine + other.sum * theirs};
-  }
 };
 
+template <int kCount>
+TANDEM_DEVICE Partial Joined(const Partial (&parts)[kCount]) {
+  Partial joined;
+#pragma unroll
+  for (const Partial& part : parts) joined.top = fmaxf(joined.top, part.top);
+#pragma unroll
+  for (const Partial& part : parts) {
+    const float share = Exp2(part.top - joined.top);
+    joined.total = fmaf(part.total, share, joined.total);
+    joined.sum = fmaf(part.sum, share, joined.sum);
+  }
+  return joined;
+}
+
 // x: the query; y: a run of 32 dimensions. The warps share the splits.
-constexpr int kJoinWarps = 8;
+constexpr int kJoinWarps = 16;  // At most.
+constexpr int kAtOnce = 8;      // Splits whose loads are under way together.
 __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
   __shared__ float partials[kJoinWarps][3][kWarp];
   LetNextStart();
@@ -275,20 +294,32 @@ __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
   AwaitPrevious();
   const float gate = problem.Gate(query, dim);
   Partial joined;
-#pragma unroll 8
-  for (int split = WarpId(); split < splits; split += kJoinWarps) {
-    const size_t at = query * problem.splits + split;
-    const float2 stats = reinterpret_cast<const float2*>(problem.scratch.stats)[at];
-    joined.Add({stats.x, stats.y, problem.scratch.sums[at * op.head_dim + dim]});
+#pragma unroll 1
+  for (int first = WarpId(); first < splits; first += WarpCount() * kAtOnce) {
+    Partial parts[kAtOnce + 1];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int split = first + i * WarpCount();
+      if (split >= splits) continue;
+      const size_t at = query * problem.splits + split;
+      const float2 stats = reinterpret_cast<const float2*>(problem.scratch.stats)[at];
+      parts[i] = {stats.x, stats.y, problem.scratch.sums[at * op.head_dim + dim]};
+    }
+    parts[kAtOnce] = joined;
+    joined = Joined(parts);
   }
   partials[WarpId()][0][LaneId()] = joined.top;
   partials[WarpId()][1][LaneId()] = joined.total;
   partials[WarpId()][2][LaneId()] = joined.sum;
   __syncthreads();
   if (WarpId() != 0) return;
-  for (int warp = 1; warp < kJoinWarps; ++warp) {
-    joined.Add({partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]});
+  Partial parts[kJoinWarps];
+#pragma unroll
+  for (int warp = 0; warp < kJoinWarps; ++warp) {
+    if (warp < WarpCount())
+      parts[warp] = {partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]};
   }
+  joined = Joined(parts);
   op.out[query * op.head_dim + dim] = __fdividef(joined.sum, joined.total) * gate;
   NoteEnd(problem.times);
 }
@@ -301,17 +332,23 @@ void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step) {
   const int groups = CeilDiv(run_rows * std::min(op.group_size, op.heads), kQueries);
   const int warps = std::min(queue.sms * 2 * kWarps, AttentionScratch::kMaxWarps);
   const int splits = std::clamp(warps / (groups * op.kv_heads * runs), 1, CeilDiv(op.context, 8));
-  const Problem problem = {
-      op, AttentionScratch(arena, op, step.rows), step.row_info, step.rows, run_rows, splits, step.times};
+  const Problem problem = {op,
+                           AttentionScratch(arena, op, step.rows),
+                           step.row_info,
+                           step.rows,
+                           run_rows,
+                           splits,
+                           queue.dependent_launch,
+                           step.times};
 
   Launch(queue, Prepare<Cache>, {dim3(step.rows, CeilDiv(op.heads + op.kv_heads, kWarps)), kWarps * kWarp},
          problem);
   const auto attend =
       op.head_dim <= 64 ? Attend<Cache, 2> : (op.head_dim <= 128 ? Attend<Cache, 4> : Attend<Cache, 8>);
   Launch(queue, attend, {dim3(CeilDiv(groups * splits, kWarps), op.kv_heads, runs), kWarps * kWarp}, problem);
-  if (splits > 1)
-    Launch(queue, Join, {dim3(step.rows * op.heads, CeilDiv(op.head_dim, kWarp)), kJoinWarps * kWarp},
-           problem);
+  if (splits == 1) return;
+  const int join_warps = std::min(kJoinWarps, CeilDiv(splits, 2 * kAtOnce));
+  Launch(queue, Join, {dim3(step.rows * op.heads, CeilDiv(op.head_dim, kWarp)), join_warps * kWarp}, problem);
 }
 
 }  // namespace

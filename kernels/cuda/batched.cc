@@ -49,7 +49,7 @@ absl::Status RunBatched(Queue& queue, Blas& blas, const ExpertsUpOp& op, const S
   Arena arena(step.scratch);
   const ExpertsUpScratch scratch(arena, op, step.rows);
   LaunchInput(queue, op.input, step.rows, std::max(op.gate.cols, op.shared_gate.cols), scratch.input);
-  LaunchChoose(queue, op, step.rows);
+  LaunchChoose(queue, op, step);
   if (op.gate.rows > 0) {
     LaunchSort(queue, op.choices, step.rows * op.used, op.gate.count, scratch.order);
     LaunchExpertProduct(queue, op.gate, scratch.order, scratch.input, op.used, op.gate_out);

@@ -127,7 +127,7 @@ TANDEM_DEVICE float* HeadState(const DeltaOp& op, int sequence, int head) {
 // One token of each sequence. x: the run of `rows` rows; y: the value head; z: the row of the step.
 constexpr int kDecodeThreads = 512;
 __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
-    Decode(DeltaOp op, const RowInfo* row_info, int rows, bool early, OpTimes* times) {
+    Decode(DeltaOp op, const RowInfo* row_info, int rows, bool early, bool prefetches, OpTimes* times) {
   constexpr int kPassRows = kDecodeThreads / kRowLanes;
   __shared__ float4 convolved[kDecodeThreads / 4];
   __shared__ float rates[2];
@@ -141,9 +141,9 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   const RowInfo info = row_info[token];
   const int slot = info.position % op.taps;
   float* state = HeadState(op, info.sequence, head) + first_row * dims;
-  if (thread == 0) PrefetchToL2(state, rows * dims * 4);
+  if (prefetches && thread == 0) PrefetchToL2(state, rows * dims * 4);
   Channel channel(op, head, first_row, rows);
-  if (channel.present && thread % 8 < op.taps)
+  if (prefetches && channel.present && thread % 8 < op.taps)
     PrefetchToL2(channel.History(op, info.sequence, thread % 8, 0));
   const float head_decay = __ldg(op.decay + head);
   const float dt_bias = __ldg(op.dt_bias + head);
@@ -259,7 +259,8 @@ void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step) {
     const int shape = queue.tuning.shape > 0 ? queue.tuning.shape - 1 : (4 * heads <= queue.sms ? 2 : 0);
     const int rows = std::min(op.head_dim, kMaxDim >> shape);
     Launch(queue, Decode, {dim3(op.head_dim / rows, op.value_heads, step.rows), kDecodeThreads}, op,
-           step.row_info, rows, queue.tuning.early, step.times);
+           step.row_info, rows, queue.tuning.shape > 0 ? queue.tuning.early : shape > 0,
+           queue.dependent_launch, step.times);
     return;
   }
   Launch(queue, Prefill, {dim3(CeilDiv(op.head_dim, kRows), op.value_heads), kThreads}, op, step.row_info,

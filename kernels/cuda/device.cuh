@@ -65,7 +65,7 @@ TANDEM_DEVICE void AwaitPrevious() {
 #endif
 }
 
-// A hint, given only where the cache is large and kernels overlap. Both arguments are multiples of 16.
+// A hint, to be given only under Queue::dependent_launch. Both arguments are multiples of 16.
 TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -76,6 +76,13 @@ TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_un
 TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// The same for 32 bytes that no kernel writes, into the cache that __ldg reads.
+TANDEM_DEVICE void PrefetchToL1([[maybe_unused]] const float* address) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 #endif
 }
 
@@ -93,14 +100,10 @@ TANDEM_DEVICE float WarpSum(float value, int lanes = kWarp) {
 }
 
 TANDEM_DEVICE uint32_t WarpMax(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kAllLanes, value);
-#else
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
     value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
   return value;
-#endif
 }
 
 // Sums kCount values over each set of kLanes lanes that lie kStride apart, halving the values that a lane
@@ -141,6 +144,11 @@ TANDEM_DEVICE float FromOrderKey(uint32_t key) {
 TANDEM_DEVICE float Reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Exact for the small numbers here, and much shorter than an integer division.
+TANDEM_DEVICE int SmallQuotient(int value, int divisor) {
+  return static_cast<int>((static_cast<float>(value) + 0.5F) * Reciprocal(static_cast<float>(divisor)));
 }
 
 TANDEM_DEVICE float Exp2(float x) {

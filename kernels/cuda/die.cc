@@ -42,6 +42,10 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
   if (options.kepler) architecture = 37;
   die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
+  cudaDeviceProp card = {};
+  RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&card, device));
+  // The A100, H100 and B200. Other cards multiply TF32 little faster than float32.
+  die->queue_.tensor_batches = die->queue_.tensor_cores && card.major <= 10 && card.minor == 0;
   if (options.managed) die->managed_.emplace();
   die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000;
   const std::string& name = die->info_.name;

@@ -4,6 +4,7 @@
 // Traffic: weights are unpacked in registers, once per batch, and never written out as floats.
 // Order:   a token's sums do not depend on its batch or on its place there.
 #include "kernels/cuda/formats.cuh"
+#include "kernels/cuda/tensor_core.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -38,8 +39,7 @@ struct FloatUnit {
   }
 };
 
-// TF32 tensor cores. The order of columns in a product is free, so a lane's weights are a valid fragment
-// as they are, provided that the lane reads the same columns of the activations.
+// TF32 tensor cores, to which a lane's weights are a valid fragment as they are.
 struct TensorUnit {
   static constexpr int kTokens = ExpertBatch::kMaxPairs;
   float sums[kTokens / kGroup][4] = {};
@@ -50,23 +50,9 @@ struct TensorUnit {
     return {one(four.x), one(four.y), one(four.z), one(four.w)};
   }
 
-  static TANDEM_DEVICE void Mma([[maybe_unused]] float (&c)[4], [[maybe_unused]] float4 a,
-                                [[maybe_unused]] float2 b) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)),
-          "r"(__float_as_uint(a.w)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
-#else
-    __trap();  // Queue::tensor_cores is never set for such code.
-#endif
-  }
-
   TANDEM_DEVICE void Multiply(float4 upper, float4 lower, const float* x, int group) {
     const float4 four = *reinterpret_cast<const float4*>(x + (group * kGroup + LaneId() / 4) * kSlabPitch);
-    Mma(sums[group], {upper.x, lower.x, upper.y, lower.y}, {four.x, four.y});
-    Mma(sums[group], {upper.z, lower.z, upper.w, lower.w}, {four.z, four.w});
+    MultiplyTf32(sums[group], upper, lower, four);
   }
 
   template <typename Store>

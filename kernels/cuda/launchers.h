@@ -17,6 +17,7 @@ struct Tuning {
   bool early = false;  // The next kernel may start before this one has its input, not only after.
 };
 inline constexpr int kMatVecShapes = 5;
+inline constexpr int kOverlappedMatVecShapes = 9;  // The same and more, under Queue::dependent_launch.
 inline constexpr int kDeltaShapes = 3;
 
 // A die's stream, and what launches need to know about the die.
@@ -24,6 +25,7 @@ struct Queue {
   cudaStream_t stream = nullptr;
   int sms = 0;
   bool tensor_cores = false;      // Prefill may round to TF32.
+  bool tensor_batches = false;    // So may a decode step of several rows.
   bool dependent_launch = false;  // A kernel may start, and fetch weights, before the previous one ends.
 
   Tuning tuning;  // For the op in hand.
@@ -48,7 +50,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
 void LaunchInput(Queue& queue, const Input& input, int rows, int cols, float* out);
 void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, float* out);
 void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool accumulate);
-void LaunchChoose(Queue& queue, const ExpertsUpOp& op, int rows);
+void LaunchChoose(Queue& queue, const ExpertsUpOp& op, const Step& step);
 void LaunchSort(Queue& queue, const ExpertChoice* choices, int pairs, int experts, const ExpertOrder& order);
 // out[pair] = matrix[the pair's expert] * x[pair / pairs_per_input].
 void LaunchExpertProduct(Queue& queue, const Matrix& matrix, const ExpertOrder& order, const float* x,

@@ -25,7 +25,8 @@ constexpr size_t ExpertBytes(const Matrix& matrix) {
   return SlabBytes(matrix.type) * SlabCount(matrix) * TileCount(matrix);
 }
 
-// A few rows are multiplied one by one, straight from the packed weights. More repay a matrix product.
-constexpr bool UsesMatVec(Phase phase, int rows) { return phase == Phase::kDecode || rows <= 4; }
+// A few rows are multiplied straight from the packed weights. More repay a matrix product.
+constexpr int MatVecRows(Phase phase, int rows) { return phase == Phase::kDecode ? rows : std::min(rows, 4); }
+constexpr bool UsesMatVec(Phase phase, int rows) { return MatVecRows(phase, rows) == rows; }
 
 }  // namespace tandem::cuda

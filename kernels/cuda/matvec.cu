@@ -1,4 +1,4 @@
-// Describes each kind of product as a job for the one decode kernel, and sizes its launch.
+// Describes each kind of product as a job, and sizes the launch for one row.
 #include "kernels/cuda/matvec.cuh"
 
 #include <algorithm>
@@ -95,34 +95,47 @@ struct BlockShape {
   int threads;
   int most_per_sm;
 };
-constexpr BlockShape kShapes[kMatVecShapes] = {{512, 1}, {512, 2}, {512, 4}, {256, 2}, {256, 8}};
+constexpr BlockShape kShapes[kOverlappedMatVecShapes] = {{512, 1}, {512, 2}, {512, 4}, {256, 2}, {256, 8},
+                                                         {384, 2}, {384, 1}, {576, 1}, {640, 1}};
 
-// Covers `slabs` columns of slabs from `first` on.
-void LaunchJob(Queue& queue, Job job, int first, int slabs) {
-  int tiles = 0;
-  for (int i = 0; i < job.team_count; ++i) tiles += job.teams[i].tiles;
-  if (tiles == 0 || queue.error != cudaSuccess) return;
-  const int inputs = job.used == 0 && job.rows > 1 ? matvec::kGroupInputs : 1;
-  const auto kernel = inputs == 1 ? matvec::Kernel<1> : matvec::Kernel<matvec::kGroupInputs>;
-  const int groups = CeilDiv(job.rows, inputs);
+// Where kernels overlap, all but the longest leave registers for the next, which meanwhile finds and fetches
+// its weights. The shortest have a warp for every slab.
+Tuning RuleOfThumb(const Queue& queue, const Job& job, int tiles) {
+  const int slabs_per_sm = CeilDiv(tiles, queue.sms) * job.slabs;
+  if (!queue.dependent_launch || slabs_per_sm > 64) return {3, false};
+  if (slabs_per_sm > 20) return {6, false};
+  return {slabs_per_sm <= 12 ? 7 : (slabs_per_sm <= 18 ? 8 : 9), !job.side_by_side};
+}
 
-  // A short kernel leaves room for the next, which fetches its weights meanwhile.
-  const bool is_short = queue.dependent_launch && tiles * slabs * groups < queue.sms * 24;
-  const BlockShape shape = kShapes[queue.tuning.shape > 0 ? queue.tuning.shape - 1 : (is_short ? 0 : 2)];
-  job.early = queue.tuning.early;
-  job.aligned = job.parts[0].cols % 4 == 0 && job.parts[1].cols % 4 == 0;
-  job.first_slab = first;
-  job.slabs = slabs;
-  job.window_slabs = slabs > 0 ? CeilDiv(slabs, CeilDiv(slabs, matvec::kMaxStaged / inputs)) : 1;
-  job.round_tiles = matvec::kMaxSums / inputs / job.window_slabs;
-  job.prefetched_items = queue.dependent_launch ? matvec::kMaxSums / 2 : 0;
-  const size_t shared_bytes = sizeof(float) * kSlabPitch * inputs * job.window_slabs;
+void LaunchRow(Queue& queue, Job& job, int tiles) {
+  const Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles);
+  const BlockShape shape = kShapes[tuning.shape - 1];
+  job.early = tuning.early;
+  job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs, matvec::kMaxStaged)) : 1;
+  job.round_tiles = matvec::kMaxSums / job.window_slabs;
+  const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs;
 
   // All blocks are resident at once, so one that waits for another die holds up none of its own.
   int per_sm = 0;
-  queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, shape.threads, shared_bytes);
-  const int blocks = AssignBlocks(job, std::max(1, queue.sms * std::min(per_sm, shape.most_per_sm) / groups));
-  Launch(queue, kernel, {dim3(blocks, groups), shape.threads, shared_bytes}, job);
+  queue.error =
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, matvec::Kernel, shape.threads, shared_bytes);
+  const int blocks = AssignBlocks(job, std::max(1, queue.sms * std::min(per_sm, shape.most_per_sm)));
+  Launch(queue, matvec::Kernel, {dim3(blocks), shape.threads, shared_bytes}, job);
+}
+
+// Covers `slabs` columns of slabs from `first` on.
+template <typename Product>
+void LaunchJob(Queue& queue, const Product& op, const Step& step, Job job, int first, int slabs) {
+  int tiles = 0;
+  for (int i = 0; i < job.team_count; ++i) tiles += job.teams[i].tiles;
+  if (tiles == 0 || queue.error != cudaSuccess) return;
+  job.overlaps = queue.dependent_launch;
+  job.aligned = job.parts[0].cols % 4 == 0 && job.parts[1].cols % 4 == 0;
+  job.first_slab = first;
+  job.slabs = slabs;
+  if (job.rows == 1) return LaunchRow(queue, job, tiles);
+  Arena arena(step.scratch);
+  matvec::LaunchBatch(queue, job, MatVecScratch(arena, op, job.rows));
 }
 
 Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
@@ -143,7 +156,7 @@ void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mai
   job.accumulate = op.accumulate;
   for (int i = 0; i < op.target_count; ++i)
     Stack(job, op.targets[i].matrix, 0, op.targets[i].bias, op.targets[i].out);
-  LaunchJob(queue, job, 0, job.parts[0].slabs);
+  LaunchJob(queue, op, step, job, 0, job.parts[0].slabs);
 }
 
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
@@ -157,8 +170,11 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Stack(job, op.up, op.used, nullptr, op.up_out);
   Stack(job, op.shared_gate, 0, nullptr, op.shared_gate_out);
   Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
-  if (job.part_count == 0) LaunchChoose(queue, op, step.rows);
-  LaunchJob(queue, job, 0, job.parts[0].slabs);
+  if (job.part_count == 0 || step.rows > 1) {
+    LaunchChoose(queue, op, step);
+    job.begin_times = nullptr;
+  }
+  LaunchJob(queue, op, step, job, 0, job.parts[0].slabs);
 }
 
 // The chosen experts' matrices and the shared one lie side by side, as one wide matrix.
@@ -185,7 +201,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
     job.teams[0] = TeamFor(type, op.down.first_row / TileRows(type));
     job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
-    LaunchJob(queue, job, first, slabs);
+    LaunchJob(queue, op, step, job, first, slabs);
   };
   if (routed.slabs > 0 && shared.slabs > 0 && op.down.type != op.shared_down.type) {
     job.barrier = kNoBarrier;

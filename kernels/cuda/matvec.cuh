@@ -1,9 +1,9 @@
-// The decode kernel: y = W f(x) for up to four matrices of any types, routed or not, in one launch.
+// The decode kernel for one row: y = W f(x) for up to four matrices of any types, routed or not, in one
+// launch.
 //
 // Work:    a block takes some tiles, and its warps take those tiles' slabs in turn, so a narrow matrix
 //          keeps as many warps busy as a wide one. A thread then adds up each row of the result.
-// Traffic: each weight is read once for kInputs rows of the step.
-// Order:   a row's sum is taken slab by slab, whatever the launch's shape or the step's other rows.
+// Order:   a row's sum is taken slab by slab, whatever the launch's shape.
 // Latency: all that needs no result of the previous kernel is done before waiting for it.
 #pragma once
 
@@ -13,40 +13,33 @@
 
 namespace tandem::cuda::matvec {
 
-// A thread's row of the result, for each input.
-template <int kInputs>
+// A thread's row of the result.
 class Output {
  public:
-  TANDEM_DEVICE Output(const Block<kInputs>& block, int run) {
+  TANDEM_DEVICE Output(const Block& block, int run) {
     if (run + OwnTile(block) >= block.team.tiles) return;
     const Row row = Find(block, run);
-    if (row.index >= row.part->rows) return;
-    address_ = row.part->out + static_cast<size_t>(row.run) * row.part->rows + row.index;
-    pitch_ = row.part->rows;
+    if (row.index < row.part->rows) address_ = row.part->out + row.copy * row.part->rows + row.index;
   }
 
   // Early, so that nothing waits for it.
-  TANDEM_DEVICE void FetchAddends(const Job& job) {
-    if (!job.accumulate || address_ == nullptr) return;
-#pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
-      if (input == 0 || Block<kInputs>::FirstRow() + input < job.rows)
-        addends_[input] = __ldcg(address_ + input * pitch_);
-    }
+  TANDEM_DEVICE void FetchAddend(const Job& job) {
+    if (job.accumulate && address_ != nullptr) addend_ = __ldcg(address_);
   }
 
   // Holds the barrier that ends a round.
-  TANDEM_DEVICE void Add(const Block<kInputs>& block, const Round& round) {
+  TANDEM_DEVICE void Add(const Block& block, const Round& round) {
     const int tile = round.run + OwnTile(block) - round.tile;
     const int slabs = round.slabs;
     const bool owns = tile >= 0 && tile < round.tiles;
-    if (owns && block.job.input.kind == Input::kRmsNorm) AddUp(block.shared.squares, 1, slabs, squares_);
-    const float* sums = block.shared.sums + tile * slabs * kInputs * kSlabRows + OwnRow(block);
+    if (owns && block.job.input.kind == Input::kRmsNorm)
+      squares_ = AddInOrder(squares_, slabs, [&](int slab) { return block.shared.squares[slab]; });
+    const float* sums = block.shared.sums + tile * slabs * kSlabRows + OwnRow(block);
     __syncthreads();
-    if (owns) AddUp(sums, kSlabRows, slabs, sums_);
+    if (owns) sum_ = AddInOrder(sum_, slabs, [&](int slab) { return sums[slab * kSlabRows]; });
   }
 
-  TANDEM_DEVICE void Write(const Block<kInputs>& block, int run) const {
+  TANDEM_DEVICE void Write(const Block& block, int run) const {
     if (address_ == nullptr) return;
     const Job& job = block.job;
     float bias = 0;
@@ -54,69 +47,52 @@ class Output {
       const Row row = Find(block, run);
       if (row.part->bias != nullptr) bias = row.part->bias[row.index];
     }
-#pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
-      if (input > 0 && block.FirstRow() + input >= job.rows) break;
-      float sum = sums_[input] * block.team.result_factor;
-      if (job.input.kind == Input::kRmsNorm)
-        sum *= RmsScale(squares_[input], job.parts[0].cols, job.input.eps);
-      sum += addends_[input] + bias;
-      if (kInputs == 1 && job.barrier != kNoBarrier) {
-        const int index = static_cast<int>(address_ - job.parts[0].out);
-        sum = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, index, sum);
-      }
-      address_[input * pitch_] = sum;
+    float result = Finish(job, block.team, sum_, squares_, addend_ + bias);
+    if (job.barrier != kNoBarrier) {
+      const int index = static_cast<int>(address_ - job.parts[0].out);
+      result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, index, result);
     }
+    *address_ = result;
   }
 
  private:
   struct Row {
     const Part* part;
-    int run;  // Of the part's `out`.
+    int copy;
     int index;
   };
 
-  static TANDEM_DEVICE int OwnTile(const Block<kInputs>& block) {
-    return block.seat.thread >> block.team.tile_shift;
-  }
-  static TANDEM_DEVICE int OwnRow(const Block<kInputs>& block) {
+  static TANDEM_DEVICE int OwnTile(const Block& block) { return block.seat.thread >> block.team.tile_shift; }
+  static TANDEM_DEVICE int OwnRow(const Block& block) {
     return block.seat.thread & ((1 << block.team.tile_shift) - 1);
   }
 
-  static TANDEM_DEVICE Row Find(const Block<kInputs>& block, int run) {
+  static TANDEM_DEVICE Row Find(const Block& block, int run) {
     const Job& job = block.job;
     const int tile = block.team.first_tile + run + OwnTile(block);
     const Place place = job.side_by_side ? Place{job.parts, 0, tile} : Locate(job, tile);
-    return {place.part, block.FirstRow() * (job.side_by_side ? 1 : place.part->copies) + place.copy,
-            (place.offset << block.team.tile_shift) + OwnRow(block)};
+    return {place.part, place.copy, (place.offset << block.team.tile_shift) + OwnRow(block)};
   }
 
-  // `parts` is [slabs][kInputs], `stride` apart. Several loads are under way at once.
-  static TANDEM_DEVICE void AddUp(const float* parts, int stride, int slabs, float (&totals)[kInputs]) {
-    constexpr int kBatch = 8;
-#pragma unroll 1
-    for (; slabs > 0; slabs -= kBatch / kInputs, parts += kBatch * stride) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) totals[i % kInputs] += i / kInputs < slabs ? parts[i * stride] : 0;
-    }
-  }
-
-  float* address_ = nullptr;  // Of the first input's. Null for padding.
-  int pitch_ = 0;
-  float addends_[kInputs] = {};
-  float sums_[kInputs] = {};
-  float squares_[kInputs] = {};
+  float* address_ = nullptr;  // Null for padding.
+  float addend_ = 0;
+  float sum_ = 0;
+  float squares_ = 0;
 };
 
-// Blocks along x share the tiles; y is the group of kInputs rows of the step. Only dense matrices take more
-// than one input.
-template <int kInputs>
-__global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() - (kInputs > 1)) Kernel(const Job job) {
+// The same registers either way. Only kernels that overlap have shapes of over 512 threads.
+#if __CUDA_ARCH__ >= 900
+constexpr int kMaxThreads = 1024;
+#else
+constexpr int kMaxThreads = 512;
+#endif
+
+__global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThreads) Kernel(const Job job) {
   extern __shared__ float4 staged[];
-  __shared__ Shared<kInputs> shared;
-  const auto block = [&] { return Block<kInputs>{job, shared, reinterpret_cast<float*>(staged)}; };
-  const bool chooses = kInputs == 1 && job.router_logits != nullptr;
-  const bool is_told = kInputs == 1 && job.used != 0 && !chooses;
+  __shared__ Shared shared;
+  const auto block = [&] { return Block{job, shared, reinterpret_cast<float*>(staged)}; };
+  const bool chooses = job.router_logits != nullptr;
+  const bool is_told = job.used != 0 && !chooses;
   if (job.early) LetNextStart();
 
   if (threadIdx.x < kWarp) {
@@ -131,37 +107,45 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() - (kInputs > 1)) K
     shared.chosen[threadIdx.x] = guess;
   }
   __syncthreads();
-  if (const auto here = block(); !chooses && here.Lists(shared.round))
-    here.ListItems(shared.round, shared.chosen[here.seat.lane]);
+  Draft draft = {};
+  const bool lists = block().Lists(shared.round);
+  if (lists) draft = block().DraftItem(shared.round);
+  if (const auto here = block(); lists && !chooses)
+    here.ListItem(shared.round, draft, shared.chosen[here.seat.lane]);
   block().ListSources(shared.round);
-  block().CopyTable();
-  if (blockIdx.x == 0) PrefetchWeights(job.input, job.parts[0].cols);
-  Output<kInputs> output(block(), 0);
+  CopyTable(shared.team, shared.table);
+  if (job.overlaps) PrefetchWeights(job.input, job.parts[0].cols);
+  Output output(block(), 0);
   __syncthreads();
 
   AwaitPrevious();
   NoteBegin(job.begin_times);
   if (!chooses) LetNextStart();
-  output.FetchAddends(job);
+  output.FetchAddend(job);
   int expert = is_told ? block().ReadChoice() : 0;
-  if (const auto here = block(); chooses && here.Lists(shared.round)) {
-    expert = here.Choose();
-    here.ListItems(shared.round, expert);
+  if (chooses && lists) {
+    const Ranked choice = ChooseExperts(job.router_logits, job.experts, job.used);
+    expert = choice.expert;
+    block().ListItem(shared.round, draft, expert);
+    if (blockIdx.x == 0 && threadIdx.x < kWarp) {
+      const ExpertChoice weighted = choice.Weighted(job.used);
+      if (LaneId() < job.used) job.choices[LaneId()] = weighted;
+    }
   }
   block().Stage(shared.round);
   // Every warp comes to the same verdict on the guess.
   const bool misled = is_told && __any_sync(kAllLanes, expert != shared.chosen[block().seat.lane]);
   if (chooses || misled) {
-    if (const auto here = block(); misled && here.Lists(shared.round)) here.ListItems(shared.round, expert);
+    if (misled && lists) block().ListItem(shared.round, draft, expert);
     __syncthreads();
     if (threadIdx.x < kWarp) shared.chosen[threadIdx.x] = expert;
     LetNextStart();
   }
 
   for (int items = shared.round.items();;) {
-    const Work work = {shared.items, Uniform(items), block().staged, shared.table, shared.sums};
+    const Work work = {shared.items, Uniform(items), block().staged, shared.table, shared.sums, job.overlaps};
     WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
-               [&](auto format) { MultiplyItems<kInputs>(format, work); });
+               [&](auto format) { MultiplyItems(format, work); });
     const Round round = shared.round;
     output.Add(block(), round);
     if (round.is_last) NoteEnd(job.end_times);
@@ -170,12 +154,13 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() - (kInputs > 1)) K
 
     const Round next = round.Next(job, shared.team);
     if (round.ends_run) {
-      output = Output<kInputs>(block(), next.run);
-      output.FetchAddends(job);
+      output = Output(block(), next.run);
+      output.FetchAddend(job);
     }
     const bool restages = next.first_slab != round.first_slab;
     if (restages) block().ListSources(next);
-    if (const auto here = block(); here.Lists(next)) here.ListItems(next, shared.chosen[here.seat.lane]);
+    if (const auto here = block(); here.Lists(next))
+      here.ListItem(next, here.DraftItem(next), shared.chosen[here.seat.lane]);
     if (threadIdx.x == 0) shared.round = next;
     __syncthreads();
     if (restages) block().Stage(next);

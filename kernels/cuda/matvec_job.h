@@ -1,19 +1,18 @@
-// What one launch of the decode kernel (matvec.cuh) is to do.
+// A product of a decode step, for the kernel of one row (matvec.cuh) or those of a batch (matvec_batch.cu).
 #pragma once
 
 #include <vector_types.h>
 
+#include "kernels/cuda/launchers.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/mailbox.h"
 #include "kernels/ops.h"
 
 namespace tandem::cuda::matvec {
 
-constexpr int kMaxThreads = 512;
-constexpr int kGroupInputs = 4;  // Rows of a step that share one reading of a dense matrix.
-constexpr int kMaxStaged = 32;   // Slabs of input in shared memory, over all of a block's inputs.
-constexpr int kMaxSums = 128;    // Likewise, products of a slab and an input that wait to be added up.
-constexpr int kPlainRows = 4;  // Tile height of the float types, whose matrices are few rows but many bytes.
+constexpr int kMaxStaged = 32;  // Slabs of input in shared memory.
+constexpr int kMaxSums = 128;   // Likewise, products of a slab that wait to be added up.
+constexpr int kPlainRows = 4;   // Tile height of the float types, whose matrices are few rows but many bytes.
 constexpr int kMaxParts = ProjectOp::kMaxTargets;
 
 // One matrix, or the `copies` chosen experts of one tensor.
@@ -49,14 +48,14 @@ struct Job {
   // Parts are stacked, each making its own rows from one input, or lie side by side and are summed.
   bool side_by_side;
   bool accumulate, has_bias;
-  bool aligned;  // All inputs are a multiple of four long.
-  bool early;    // As in Tuning.
+  bool aligned;   // All inputs are a multiple of four long.
+  bool early;     // As in Tuning.
+  bool overlaps;  // Queue::dependent_launch.
   int part_count, team_count;
   int rows;               // Of the step.
   int first_slab, slabs;  // The columns that this launch covers.
   int window_slabs;       // Those that are staged at once.
   int round_tiles;        // Multiplied between two barriers.
-  int prefetched_items;   // Of each round.
   Input input;
 
   const float* router_logits;  // If set, the choices are made here and stored; else they are read.
@@ -73,5 +72,8 @@ struct Job {
   Part parts[kMaxParts];
   Mailbox mailbox;
 };
+
+// For a job of several rows, whose choices are made and which has no barrier.
+void LaunchBatch(Queue& queue, const Job& job, const MatVecScratch& scratch);
 
 }  // namespace tandem::cuda::matvec

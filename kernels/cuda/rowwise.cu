@@ -1,5 +1,7 @@
 // The steps around a many-row product: its input, its bias, and the routing and mixing of experts.
+#include "kernels/cuda/choose.cuh"
 #include "kernels/cuda/input.cuh"
+#include "kernels/cuda/stopwatch.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -55,11 +57,13 @@ __global__ void __launch_bounds__(kThreads)
 
 // A warp per row.
 __global__ void __launch_bounds__(kThreads)
-    Choose(const float* logits, int rows, int experts, int used, ExpertChoice* choices) {
+    Choose(const float* logits, int rows, int experts, int used, ExpertChoice* choices, OpTimes* times) {
+  LetNextStart();
   AwaitPrevious();
+  NoteBegin(times);
   const int row = static_cast<int>(blockIdx.x) * kWarps + WarpId();
   if (row >= rows) return;
-  const ExpertChoice choice = ChooseExperts(logits + row * experts, experts, used);
+  const ExpertChoice choice = ChooseExperts(logits + row * experts, experts, used).Weighted(used);
   if (LaneId() < used) choices[row * used + LaneId()] = choice;
 }
 
@@ -121,9 +125,9 @@ void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool ac
   Launch(queue, AddBias, {rows, kThreads}, target.bias, target.matrix.rows, accumulate, target.out);
 }
 
-void LaunchChoose(Queue& queue, const ExpertsUpOp& op, int rows) {
-  Launch(queue, Choose, {CeilDiv(rows, kWarps), kThreads}, op.router_logits, rows, op.gate.count, op.used,
-         op.choices);
+void LaunchChoose(Queue& queue, const ExpertsUpOp& op, const Step& step) {
+  Launch(queue, Choose, {CeilDiv(step.rows, kWarps), kThreads}, op.router_logits, step.rows, op.gate.count,
+         op.used, op.choices, step.times);
 }
 
 void LaunchSort(Queue& queue, const ExpertChoice* choices, int pairs, int experts, const ExpertOrder& order) {

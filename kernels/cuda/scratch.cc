@@ -25,10 +25,11 @@ class DeviceFootprint final : public Footprint {
     if (const auto* attention = std::get_if<AttentionOp>(&op))
       return SizeOf<AttentionScratch>(*attention, rows);
     if (std::holds_alternative<CandidatesOp>(op)) return SizeOf<CandidatesScratch>(rows);
-    if (UsesMatVec(phase, rows)) return 0;
-    if (const auto* project = std::get_if<ProjectOp>(&op)) return SizeOf<ProjectScratch>(*project, rows);
-    if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return SizeOf<ExpertsUpScratch>(*up, rows);
-    if (const auto* down = std::get_if<ExpertsDownOp>(&op)) return SizeOf<ExpertsDownScratch>(*down, rows);
+    if (const auto* project = std::get_if<ProjectOp>(&op))
+      return ForProduct<ProjectScratch>(*project, phase, rows);
+    if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return ForProduct<ExpertsUpScratch>(*up, phase, rows);
+    if (const auto* down = std::get_if<ExpertsDownOp>(&op))
+      return ForProduct<ExpertsDownScratch>(*down, phase, rows);
     return 0;
   }
 
@@ -42,6 +43,12 @@ class DeviceFootprint final : public Footprint {
     Arena arena(nullptr);
     [[maybe_unused]] const Scratch scratch(arena, shape...);
     return arena.peak();
+  }
+
+  template <typename Scratch, typename Product>
+  static size_t ForProduct(const Product& op, Phase phase, int rows) {
+    return std::max(SizeOf<MatVecScratch>(op, MatVecRows(phase, rows)),
+                    UsesMatVec(phase, rows) ? 0 : SizeOf<Scratch>(op, rows));
   }
 };
 

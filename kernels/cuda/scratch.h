@@ -21,6 +21,39 @@ inline size_t ExpandedFloats(const Matrix& matrix) {
   return static_cast<size_t>(ExpandedRows(matrix)) * SlabCount(matrix) * kSlabCols;
 }
 
+// For a batch's matvec, which leaves the sum of each slab of a row in a plane of its own.
+struct MatVecScratch {
+  // A matrix so tall fills any die, so a warp adds up whole rows, and needs no planes.
+  static constexpr bool IsTall(int matrix_rows) { return matrix_rows > 16384; }
+
+  MatVecScratch(Arena& arena, const ProjectOp& op, size_t rows) {
+    size_t floats = 0;
+    for (int i = 0; i < op.target_count; ++i) floats += Floats(op.targets[i].matrix);
+    Take(arena, rows, SlabCount(op.targets[0].matrix), floats);
+  }
+  MatVecScratch(Arena& arena, const ExpertsUpOp& op, size_t rows) {
+    Take(arena, rows, std::max(SlabCount(op.gate), SlabCount(op.shared_gate)),
+         op.used * (Floats(op.gate) + Floats(op.up)) + Floats(op.shared_gate) + Floats(op.shared_up));
+  }
+  MatVecScratch(Arena& arena, const ExpertsDownOp& op, size_t rows) {
+    Take(arena, rows, 0,
+         static_cast<size_t>(op.down.rows) * (op.used * SlabCount(op.down) + SlabCount(op.shared_down)));
+  }
+
+  float* squares = nullptr;  // [row][slab] of the input.
+  float* planes = nullptr;
+
+ private:
+  static size_t Floats(const Matrix& matrix) {
+    return static_cast<size_t>(matrix.rows) * (IsTall(matrix.rows) ? 0 : SlabCount(matrix));
+  }
+  void Take(Arena& arena, size_t rows, int input_slabs, size_t floats) {
+    if (rows == 1) return;
+    squares = arena.Take<float>(rows * input_slabs);
+    planes = arena.Take<float>(rows * floats);
+  }
+};
+
 struct ProjectScratch {
   ProjectScratch(Arena& arena, const ProjectOp& op, size_t rows)
       : input(arena.Take<float>(rows * op.targets[0].matrix.cols)) {

@@ -1,28 +1,13 @@
-// The decode kernel's hot loops: a warp multiplies slabs of weights by inputs that lie in shared memory.
+// Decode's arithmetic: a warp multiplies a slab of weights by inputs that lie in shared memory.
+//
+// One row and a batch both go through here, so a row has the same bits either way.
 #pragma once
 
 #include "kernels/cuda/formats.cuh"
+#include "kernels/cuda/input.cuh"
 #include "kernels/cuda/matvec_job.h"
 
 namespace tandem::cuda::matvec {
-
-// A slab to multiply; four rows of one, for float types.
-struct alignas(16) Item {
-  const std::byte* weights;
-  int staged_bytes;  // Where its inputs are.
-  int row_pitch;     // Bytes; for float types.
-};
-
-// What is multiplied between two barriers. Item i belongs to warp i % warps, and leaves its sums at
-// [i][input][kSlabRows].
-struct Work {
-  const Item* items;
-  int count;
-  // [slab][input][kSlabPitch]. The padding after a lane's 64 columns holds the sum of each 16 of them.
-  const float* staged;
-  const uint32_t* table;
-  float* sums;
-};
 
 // A thread's place in its block. Read afresh for each phase of the kernel, so that the compiler cannot keep
 // all that follows from it in registers through the hot loops.
@@ -53,10 +38,9 @@ TANDEM_DEVICE const float* Skip(const float* floats, int bytes) {
   return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(floats) + bytes);
 }
 
-// One AND per weight, and one multiply-add per weight and input. `x` is the lane's first column. Stores
-// each input's sum for one of the lane's rows, short of Team::result_factor.
-template <int kInputs, typename Format>
-TANDEM_DEVICE void MultiplySlab(const Format& weights, uint32_t own_unit, const float* x, float* sums) {
+// One AND per weight, and one multiply-add per weight and input. `x` is the lane's first column.
+template <int kInputs, typename Format, typename Store>
+TANDEM_DEVICE void MultiplyCodes(const Format& weights, uint32_t own_unit, const float* x, Store store) {
   using Side = typename Format::Side;
   static_assert(Format::kZero == 0 || !Side::kHasMin, "the staged sums serve one or the other");
   const Scales scales = Side::Decode(weights.side);
@@ -101,8 +85,8 @@ TANDEM_DEVICE void MultiplySlab(const Format& weights, uint32_t own_unit, const 
       total *= scales.outer[row];
       if constexpr (Side::kHasMin) total = fmaf(-scales.outer_min[row], minima[input][row], total);
     }
-    const float sum = SumEach<4, 2>(totals[input]);  // Two lanes store the same value.
-    sums[input * kSlabRows] = Side::kLoadsOneUnit ? sum * HalfBits(own_unit) : sum;
+    const float sum = SumEach<4, 2>(totals[input]);
+    store(input, Side::kLoadsOneUnit ? sum * HalfBits(own_unit) : sum);
   }
 }
 
@@ -114,83 +98,107 @@ TANDEM_DEVICE void MarkLoop() {
 #endif
 }
 
-// Where a multiprocessor holds few warps, a warp's first load is under way while the block finishes staging.
-// Elsewhere that is not worth two instructions in the loop.
-#if __CUDA_ARCH__ >= 700
-constexpr bool kLoadsBeforeBarrier = true;
-#else
-constexpr bool kLoadsBeforeBarrier = false;
-#endif
-
-// As __syncthreads, but warps may reach it in different places, and the compiler does not copy a loop to
-// get rid of the condition.
-TANDEM_DEVICE void AwaitStaging(int wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p bar.sync 1; }" ::"r"(wanted) : "memory");
+// Hides from the compiler that a value is what it was.
+template <typename Value>
+TANDEM_DEVICE void Disguise(Value& value) {
+  uint32_t words[sizeof(Value) / 4];
+  memcpy(words, &value, sizeof(Value));
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word));
+  memcpy(&value, words, sizeof(Value));
 }
 
-// All of a block's threads call these, which hold the barrier that ends staging.
-template <int kInputs, typename Type>
-TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work) {
-  const Seat seat;
-  const int lane = SlabLane(seat.lane);
-  const int warp = Uniform(seat.warp);
-  const Item* next = work.items + warp;
-  const Item* const end = work.items + work.count;
-  const float* x = work.staged + lane % 4 * kLanePitch;
-  const int own_row = lane % 4 / 2;
-  float* sums = work.sums + warp * kInputs * kSlabRows + lane / 4 + own_row * 8;
-  if (!kLoadsBeforeBarrier || next >= end) AwaitStaging(1);
-  if (next >= end) return;
-  int is_first = 1;
-#pragma unroll 1
-  do {
-    const uint4 item = *reinterpret_cast<const uint4*>(next);
-    const auto* address = reinterpret_cast<const std::byte*>(uint64_t{item.y} << 32 | item.x);
-    Packed<Type> weights;
-    weights.table = work.table;
+// A slab in a warp's registers; four rows of one, for float types. Multiply takes staged inputs, kSlabPitch
+// apart, and calls store(input, sum) with the sum of the lane's row(), short of Team::result_factor. Several
+// lanes have each row, of which one leads().
+template <typename Format>
+struct HeldSlab;
+
+template <typename Type>
+struct HeldSlab<Packed<Type>> {
+  static constexpr int kGroup = 4;  // Inputs that share the unpacking of a code.
+  int lane;
+  Packed<Type> weights;
+  uint32_t own_unit = 0;
+
+  TANDEM_DEVICE HeldSlab(int warp_lane, const uint32_t* table) : lane(SlabLane(warp_lane)) {
+    weights.table = table;
+  }
+  TANDEM_DEVICE int row() const { return lane / 4 + lane % 4 / 2 * 8; }
+  TANDEM_DEVICE bool leads() const { return lane % 2 == 0; }
+  TANDEM_DEVICE int first_col() const { return lane % 4 * kLanePitch; }
+
+  TANDEM_DEVICE void Load(const std::byte* address, int /*row_pitch*/) {
     weights.Load(address, lane);
-    uint32_t own_unit = 0;
     if constexpr (Type::Side::kLoadsOneUnit)
-      own_unit = reinterpret_cast<const Slab<Type>*>(address)->side.LoadUnit(lane, own_row);
-    if (kLoadsBeforeBarrier) AwaitStaging(is_first);
-    is_first = 0;
-    MarkLoop<kInputs, Type::kType>();
-    MultiplySlab<kInputs>(weights, own_unit, Skip(x, static_cast<int>(item.z)), sums);
-    next += WarpCount();
-    sums += WarpCount() * kInputs * kSlabRows;
-  } while (next < end);
-}
+      own_unit = reinterpret_cast<const Slab<Type>*>(address)->side.LoadUnit(lane);
+  }
 
-template <int kInputs, typename Type>
-TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) {
-  const Seat seat;
-  const int lane = seat.lane;
+  // Or the compiler unpacks all codes ahead of a loop over inputs, into registers that it does not have.
+  TANDEM_DEVICE void KeepPacked() {
+    Disguise(weights.words);
+    Disguise(weights.side);
+  }
+
+  // `x` is at first_col().
+  template <int kInputs, typename Store>
+  TANDEM_DEVICE void Multiply(const float* x, Store store) const {
+    MultiplyCodes<kInputs>(weights, own_unit, x, store);
+  }
+};
+
+template <typename Type>
+struct HeldSlab<Plain<Type>> {
+  static constexpr int kGroup = 1;
+  int lane;
   typename Type::Four weights[kPlainRows][2] = {};
-  const auto load = [&](const Item& item) {
+
+  TANDEM_DEVICE HeldSlab(int warp_lane, const uint32_t* /*table*/) : lane(warp_lane) {}
+  TANDEM_DEVICE int row() const { return lane / (kWarp / kPlainRows); }
+  TANDEM_DEVICE bool leads() const { return lane % (kWarp / kPlainRows) == 0; }
+  TANDEM_DEVICE int first_col() const { return Padded(4 * lane); }
+
+  TANDEM_DEVICE void Load(const std::byte* address, int row_pitch) {
 #pragma unroll
     for (int row = 0; row < kPlainRows; ++row) {
-      const auto* fours = reinterpret_cast<const typename Type::Four*>(item.weights + row * item.row_pitch);
+      const auto* fours = reinterpret_cast<const typename Type::Four*>(address + row * row_pitch);
       weights[row][0] = __ldcs(fours + lane);
       weights[row][1] = __ldcs(fours + kWarp + lane);
     }
-  };
-  if (seat.warp < work.count) load(work.items[seat.warp]);
-  __syncthreads();
-#pragma unroll 1
-  for (int i = seat.warp; i < work.count; i += WarpCount()) {
-#pragma unroll 1
-    for (int input = 0; input < kInputs; ++input) {
-      const float* x = Skip(work.staged, work.items[i].staged_bytes) + input * kSlabPitch;
-      const float4 low = *reinterpret_cast<const float4*>(x + Padded(4 * lane));
-      const float4 high = *reinterpret_cast<const float4*>(x + Padded(4 * (kWarp + lane)));
-      float dots[kPlainRows];
-#pragma unroll
-      for (int row = 0; row < kPlainRows; ++row)
-        dots[row] = Dot(Type::Widen(weights[row][1]), high, Dot(Type::Widen(weights[row][0]), low));
-      work.sums[(i * kInputs + input) * kSlabRows + lane / (kWarp / kPlainRows)] = SumEach<kWarp>(dots);
-    }
-    if (i + WarpCount() < work.count) load(work.items[i + WarpCount()]);
   }
+
+  TANDEM_DEVICE void KeepPacked() {}
+
+  template <int kInputs, typename Store>
+  TANDEM_DEVICE void Multiply(const float* x, Store store) const {
+    static_assert(kInputs == 1);
+    const float4 low = *reinterpret_cast<const float4*>(x);
+    const float4 high = *reinterpret_cast<const float4*>(x + kSlabPitch / 2);
+    float dots[kPlainRows];
+#pragma unroll
+    for (int row = 0; row < kPlainRows; ++row)
+      dots[row] = Dot(Type::Widen(weights[row][1]), high, Dot(Type::Widen(weights[row][0]), low));
+    store(0, SumEach<kWarp>(dots));
+  }
+};
+
+// A row of the result, from the sum of its slabs and that of the input's squares, both taken in order.
+TANDEM_DEVICE float Finish(const Job& job, const Team& team, float sum, float squares, float addend) {
+  sum *= team.result_factor;
+  if (job.input.kind == Input::kRmsNorm) sum *= RmsScale(squares, job.parts[0].cols, job.input.eps);
+  return sum + addend;
+}
+
+// Several loads are under way at once.
+template <typename Load>
+TANDEM_DEVICE float AddInOrder(float total, int count, Load load) {
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+#pragma unroll
+    for (int i = first; i < first + kAtOnce; ++i) total += i < count ? load(i) : 0;
+  }
+  return total;
 }
 
 }  // namespace tandem::cuda::matvec

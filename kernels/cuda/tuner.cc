@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -36,8 +35,6 @@ std::string Describe(const Op& op) {
   return "";
 }
 
-int Shapes(const Op& op) { return std::holds_alternative<DeltaOp>(op) ? kDeltaShapes : kMatVecShapes; }
-
 // The whole step is timed, since a kernel's shape also decides how the next one overlaps it.
 absl::StatusOr<absl::Duration> TimeStep(Backend& die, absl::Span<const Op> ops, const Step& step) {
   const auto enqueue = [&]() -> absl::Status {
@@ -62,6 +59,11 @@ absl::StatusOr<absl::Duration> TimeStep(Backend& die, absl::Span<const Op> ops, 
 }
 
 }  // namespace
+
+int Tuner::Shapes(const Op& op) const {
+  if (std::holds_alternative<DeltaOp>(op)) return kDeltaShapes;
+  return dependent_launch_ ? kOverlappedMatVecShapes : kMatVecShapes;
+}
 
 // Choice 0 is the rule of thumb; each shape follows, and then each with Tuning::early.
 int Tuner::Choices(const Op& op) const { return 1 + Shapes(op) * (dependent_launch_ ? 2 : 1); }

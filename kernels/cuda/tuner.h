@@ -20,6 +20,7 @@ class Tuner {
   Tuning For(const Op& op, const Step& step) const;
 
  private:
+  int Shapes(const Op& op) const;
   int Choices(const Op& op) const;
 
   std::string card_;

@@ -34,7 +34,11 @@ constexpr int kEveryWarp = 200;  // Entry, dispatch and exit.
 constexpr int kListItems = 130;  // For 32 slabs.
 constexpr int kWriteRows = 200;  // For two tiles.
 constexpr int kStageSlab = 110;  // And as many again for a gate.
-constexpr int kChoose = 600;
+constexpr int kChoose = 400;
+
+// A batch's kernels.
+constexpr int kBatchWarps = 8;  // Of a block, which share the staging of their inputs.
+constexpr int kAddRows = 150;   // For two tiles.
 
 // Prefill's experts take 16 tokens per pass over a slab, in groups of 8.
 constexpr int kExpertPass = 180;  // Besides expanding.
@@ -56,6 +60,12 @@ TypeCounts CountsOf(DType type) {
 double Slabs(const Matrix& matrix) { return CeilDiv(matrix.rows_in_range(), kSlabRows) * SlabCount(matrix); }
 double Bytes(const Matrix& matrix) { return Slabs(matrix) * static_cast<double>(SlabBytes(matrix.type)); }
 
+// A matrix of a decode step's product, and how many of its experts a row uses, if it is routed.
+struct Factor {
+  Matrix matrix;
+  int used = 0;
+};
+
 class Workload {
  public:
   Workload(const StepShape& step, const DieInfo& die) : step_(step), die_(die), rows_(step.rows) {}
@@ -65,8 +75,9 @@ class Workload {
   void Add(const ProjectOp& op) {
     const int cols = op.targets[0].matrix.cols;
     if (UsesMatVec(step_.phase, step_.rows)) {
-      AddMatVec(op.input.kind, SlabCount(op.targets[0].matrix));
-      for (int i = 0; i < op.target_count; ++i) AddToMatVec(op.targets[i].matrix, 1);
+      std::vector<Factor> factors;
+      for (int i = 0; i < op.target_count; ++i) factors.push_back({op.targets[i].matrix});
+      AddMatVec(op.input.kind, SlabCount(op.targets[0].matrix), factors);
       return;
     }
     AddInput(op.input.kind, cols);
@@ -79,14 +90,14 @@ class Workload {
   void Add(const ExpertsUpOp& op) {
     const int cols = std::max(op.gate.cols, op.shared_gate.cols);
     if (UsesMatVec(step_.phase, step_.rows)) {
-      AddMatVec(op.input.kind, CeilDiv(cols, kSlabCols));
-      kernels.back().instructions += Blocks() * 2 * kChoose;
-      for (const Matrix* routed : {&op.gate, &op.up}) AddToMatVec(*routed, op.used);
-      for (const Matrix* shared : {&op.shared_gate, &op.shared_up}) AddToMatVec(*shared, 1);
+      if (step_.rows > 1) AddChoose(op);
+      AddMatVec(op.input.kind, CeilDiv(cols, kSlabCols),
+                {{op.gate, op.used}, {op.up, op.used}, {op.shared_gate}, {op.shared_up}});
+      if (step_.rows == 1) kernels.back().instructions += Blocks() * 2 * kChoose;
       return;
     }
     AddInput(op.input.kind, cols);
-    kernels.push_back({0, rows_ * op.gate.count * kFloat, rows_ * kChoose});
+    AddChoose(op);
     if (op.gate.rows > 0) AddElementWise(4.0 * op.used);  // The sort.
     for (const Matrix* routed : {&op.gate, &op.up}) AddRouted(*routed, op.used);
     for (const Matrix* shared : {&op.shared_gate, &op.shared_up}) AddDense(*shared);
@@ -96,10 +107,13 @@ class Workload {
     const int routed_slabs = op.used * SlabCount(op.down);
     if (UsesMatVec(step_.phase, step_.rows)) {
       const bool apart = op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type;
-      AddMatVec(Input::kSwiGlu, routed_slabs + (apart ? 0 : SlabCount(op.shared_down)));
-      AddToMatVec(op.down, op.used);
-      if (apart) AddMatVec(Input::kSwiGlu, SlabCount(op.shared_down));
-      AddToMatVec(op.shared_down, 1);
+      const int shared_slabs = SlabCount(op.shared_down);
+      if (apart) {
+        AddMatVec(Input::kSwiGlu, routed_slabs, {{op.down, op.used}});
+        AddMatVec(Input::kSwiGlu, shared_slabs, {{op.shared_down}});
+      } else {
+        AddMatVec(Input::kSwiGlu, routed_slabs + shared_slabs, {{op.down, op.used}, {op.shared_down}});
+      }
       return;
     }
     if (op.down.cols > 0) {
@@ -163,20 +177,31 @@ class Workload {
  private:
   double Blocks() const { return die_.multiprocessors * kBlocksPerSm; }
 
-  // The cost of sharing a read among rows is not modelled: each row counts in full.
-  void AddMatVec(Input::Kind kind, int input_slabs) {
-    const int gated = kind == Input::kSwiGlu || kind == Input::kGatedHeadNorm ? 2 : 1;
-    kernels.push_back({0, rows_ * input_slabs * kSlabCols * 2 * kFloat,
-                       Blocks() * (kWarpsPerBlock * kEveryWarp + input_slabs * gated * kStageSlab)});
+  void AddChoose(const ExpertsUpOp& op) {
+    kernels.push_back({0, rows_ * op.gate.count * kFloat, rows_ * kChoose});
   }
 
-  void AddToMatVec(const Matrix& matrix, int copies) {
-    const double times = rows_ * copies;
-    KernelWork& work = kernels.back();
-    work.weight_bytes += times * Bytes(matrix);
-    work.other_bytes += times * matrix.rows_in_range() * kFloat;
-    work.instructions += times * (Slabs(matrix) * (CountsOf(matrix.type).multiply + kListItems / 32.0) +
-                                  matrix.rows_in_range() / 32.0 * kWriteRows);
+  // Rows are taken to choose their experts at random. What a batch saves by unpacking a code once is left
+  // out.
+  void AddMatVec(Input::Kind kind, int input_slabs, const std::vector<Factor>& factors) {
+    const bool is_batch = step_.rows > 1;
+    const double staging = kStageSlab * (kind == Input::kSwiGlu || kind == Input::kGatedHeadNorm ? 2 : 1);
+    KernelWork product = {0, rows_ * input_slabs * kSlabCols * 2 * kFloat,
+                          Blocks() * (kWarpsPerBlock * kEveryWarp + (is_batch ? 0 : input_slabs * staging))};
+    double results = 0;
+    for (const auto& [matrix, used] : factors) {
+      const double times = rows_ * std::max(used, 1);
+      const double unchosen = used > 0 ? std::pow(1 - static_cast<double>(used) / matrix.count, rows_) : 0;
+      product.weight_bytes += (used > 0 ? matrix.count : 1) * (1 - unchosen) * Bytes(matrix);
+      product.instructions +=
+          times * Slabs(matrix) *
+          (CountsOf(matrix.type).multiply + (is_batch ? staging / kBatchWarps : kListItems / 32.0));
+      results += times * matrix.rows_in_range();
+    }
+    product.other_bytes += results * kFloat;
+    if (!is_batch) product.instructions += results / 32 * kWriteRows;
+    kernels.push_back(product);
+    if (is_batch) kernels.push_back({0, 2 * results * kFloat, results / 32 * kAddRows});
   }
 
   // A kernel that moves so many floats for each row.

@@ -24,6 +24,12 @@ tandem_test(fake_doctor SOURCES doctor_test.cc ${PROJECT_SOURCE_DIR}/kernels/cud
   LINKS fake_cuda tandem_doctor)
 target_compile_definitions(fake_doctor_test PRIVATE TANDEM_CUDA_ARCHITECTURES="60-real")
 
+# The copy defines all that the product's exchange.cu does, so the linker leaves that out.
+write_variant(kernels/cuda/mailbox.cuh narrow_mailbox.cuh "word >> 32 == tag" "(word >> 32) % 256 == tag % 256")
+write_variant(kernels/cuda/exchange.cu narrow_exchange.cu "<int32_t>" "<int8_t>" kernels/cuda/mailbox narrow_mailbox)
+add_library(narrow_exchange OBJECT ${CMAKE_CURRENT_BINARY_DIR}/narrow_exchange.cu)
+tandem_test(narrow SOURCES narrow_test.cc LINKS narrow_exchange tandem_test_link)
+
 add_library(stall STATIC stall.cc stall.cu)
 target_link_libraries(stall PUBLIC tandem_cuda PRIVATE CUDA::cudart_static)
 target_compile_definitions(stall INTERFACE TANDEM_TEST_CUDA)

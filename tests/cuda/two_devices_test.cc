@@ -231,7 +231,7 @@ TEST_F(TwoDevicesTest, EveryDecodeKernelFirstRunsBeforeAnyDieWaits) {
       matvecs += absl::StrContains(name, "matvec") ? 1 : 0;
     }
     EXPECT_TRUE(in_prefill);
-    EXPECT_EQ(matvecs, 2);
+    EXPECT_EQ(matvecs, 3);
   }
 }
 

@@ -278,6 +278,7 @@ TEST_P(MatrixOpTest, ExpertsUp) {
   cases.push_back({16, 4, 96, 64, 0, {kQ8, kQ8, kQ8, kQ8}});
   cases.push_back({16, 4, 256, 0, 32, {kQ3, kQ3, kQ8, kQ3}});
   cases.push_back({6, 6, 256, 0, 0, {kQ3, kQ3, kQ3, kQ3}});
+  for (const int experts : {17, 260, 1024}) cases.push_back({experts, 16, 32, 2, 0, {kQ8, kQ8, kQ8, kQ8}});
   for (const ExpertsCase& c : cases) {
     for (const Batch& batch : Batch::Assorted()) CheckExpertsUp(c, batch);
   }

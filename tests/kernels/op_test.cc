@@ -51,7 +51,7 @@ absl::StatusOr<Backends> Create(const Device& device) {
     options.devices = {0};
     options.math = device.math;
     options.kepler = KeplerKernelsWanted();
-    for (const int choice : {0, 1, 3, 4, 7, 10}) {
+    for (const int choice : {0, 1, 3, 4, 6, 8, 10, 18}) {
       options.launch_choice = choice;
       ASSIGN_OR_RETURN(Backends made, CreateCudaBackends(options));
       backends.push_back(std::move(made[0]));

@@ -127,29 +127,6 @@ class RowRangeTest : public OpTest {
     CheckRanges(op, {{"out", &op.down, &op.out, batch.size()}}, batch);
   }
 
-  // Each row of a decode step must have the bits that it has alone.
-  void CheckRowsAlone(DType type, int rows, int cols, Input::Kind kind, int sequences) {
-    const Batch batch = Batch::Decode(std::vector<int>(sequences));
-    BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %s", std::string(InfoOf(type).name), rows, cols, kind,
-                              batch.Name()));
-    ProjectOp op;
-    op.input = RandomInput(kind, batch, cols);
-    op.accumulate = true;
-    const Floats before = random().Bell(batch.size() * rows);
-    ProjectOp::Target& target = op.targets[op.target_count++];
-    target = {Load(RandomWeights(type, rows, cols)), Bell(rows), Variable(before)};
-    Execute(op, batch);
-    const Floats together = Read(target.out, before.size());
-    const float* alone = target.out = Variable(before);
-    for (int row = 0; row < sequences; ++row) {
-      Execute(op, Batch::Decode({0}));
-      op.input.x += cols;
-      op.input.gate += cols;
-      target.out += rows;
-    }
-    if (Read(alone, before.size()) != together) Fail("a row has other bits in a batch");
-  }
-
   static std::vector<Batch> Batches() { return {Batch::Decode({0}), Batch::Decode({4, 0, 9})}; }
 
  private:
@@ -228,16 +205,6 @@ TEST_P(RowRangeTest, LargeMatrices) {
   }
   CheckExpertsUp(DType::kQ3_K, 2048, 512, 512, Batch::Decode({0}));
   CheckExpertsDown(DType::kQ3_K, 2048, 512, 512, true, Batch::Decode({0}));
-}
-
-TEST_P(RowRangeTest, ARowHasTheSameBitsInAnyBatch) {
-  int turn = 0;
-  for (const DTypeInfo& info : kDTypes) {
-    CheckRowsAlone(info.type, 37, 768, static_cast<Input::Kind>(turn % 4), 2 + turn % 5);
-    ++turn;
-  }
-  CheckRowsAlone(DType::kQ3_K, 20, 9216, Input::kRmsNorm, 16);
-  if (GetParam().cuda) CheckRowsAlone(DType::kQ3_K, 80000, 2304, Input::kRmsNorm, 5);
 }
 
 TEST_P(RowRangeTest, ExpertsUp) {

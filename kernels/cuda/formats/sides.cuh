@@ -147,8 +147,9 @@ struct Q3KSide : SideOf<kType> {
   SixBitPlanes inner;
   uint32_t units[kWarp / 4];
 
-  TANDEM_DEVICE uint32_t LoadUnit(int lane, int row) const {
-    return __ldcs(reinterpret_cast<const uint16_t*>(units) + (lane / 4 * 2 + row));
+  // The upper row's in lanes 4g and 4g + 1, and the lower row's in the other two.
+  TANDEM_DEVICE uint32_t LoadUnit(int lane) const {
+    return __ldcs(reinterpret_cast<const uint16_t*>(units) + (lane >> 1));
   }
 
   TANDEM_DEVICE void Pack(const FileLane<kType>& file) {

@@ -1,6 +1,7 @@
 """Runs programs with a time limit, and explains their failures."""
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -15,6 +16,14 @@ import numpy as np
 
 def _environment(changes):
     return {k: str(v) for k, v in {**os.environ, **(changes or {})}.items() if v is not None}
+
+
+def kernel_flags(arguments):
+    """The flags that TANDEM_TEST_KERNELS adds to a command line whose dies are GPUs."""
+    kernels = os.environ.get("TANDEM_TEST_KERNELS")
+    pairs = itertools.pairwise(map(str, arguments))
+    on_gpus = any(flag == "--dies" and value.startswith(("cuda", "split")) for flag, value in pairs)
+    return ["--kernels", kernels] if kernels and on_gpus else []
 
 
 def _heed_signals():
@@ -75,7 +84,7 @@ class Tandem:
 
     def __call__(self, *arguments, **options):
         """Runs a command; the options are those of `run`."""
-        return run(self.path, *arguments, **options)
+        return run(self.path, *arguments, *kernel_flags(arguments), **options)
 
     def logits(self, model, ids, *flags):
         """One row of logits per id."""

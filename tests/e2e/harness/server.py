@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import ollama
 import openai
 
+from harness.program import kernel_flags
+
 # No test depends on speed. This only ends one that has hung.
 PATIENCE = 120
 
@@ -64,7 +66,15 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         environment = {k: v for k, v in os.environ.items() if k != "TANDEM_API_KEY"} | (env or {})
-        command = [*prefix, str(program), "serve", "--port", "0", *map(str, arguments)]
+        command = [
+            *prefix,
+            str(program),
+            "serve",
+            "--port",
+            "0",
+            *map(str, arguments),
+            *kernel_flags(arguments),
+        ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:

@@ -1,0 +1,162 @@
+// Each row of a decode step has the bits that it has alone, whichever rows share its weights.
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "tests/kernels/op_test.h"
+
+namespace tandem {
+namespace {
+
+using naive::Floats;
+using naive::RandomWeights;
+
+// Under Math::kFast a GPU may round a batch's inputs to TF32. The bound is one step of that, on the largest
+// result.
+constexpr float kTensorCoreBound = 0x1p-10F;
+
+struct Experts {
+  DType type;
+  DType shared_type;
+  int hidden, routed, shared;
+  int count, used;
+};
+
+class BatchTest : public OpTest {
+ protected:
+  void CheckProject(DType type, int rows, int cols, Input::Kind kind, int sequences) {
+    BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %d rows", std::string(InfoOf(type).name), rows, cols,
+                              kind, sequences));
+    ProjectOp op;
+    op.input = {kind, Bell(sequences, cols), Bell(sequences, cols), Bell(1, cols), 0.01F, 32};
+    op.accumulate = true;
+    op.targets[op.target_count++] = {Load(RandomWeights(type, rows, cols)), Bell(1, rows)};
+    Compare(op, sequences, {{&op.targets[0].out, rows}}, {{&op.input.x, cols}, {&op.input.gate, cols}},
+            [] {});
+  }
+
+  void CheckExperts(const Experts& e, int sequences) {
+    BeginCase(absl::StrFormat("%s and %s, %d of %d, hidden %d, widths %d+%d, %d rows",
+                              std::string(InfoOf(e.type).name), std::string(InfoOf(e.shared_type).name),
+                              e.used, e.count, e.hidden, e.routed, e.shared, sequences));
+    const int routed = e.used * e.routed;
+    const Floats logits = random().Bell(static_cast<size_t>(sequences) * e.count);
+    ExpertsUpOp up;
+    up.input = {Input::kRmsNorm, Bell(sequences, e.hidden), nullptr, Bell(1, e.hidden), 0.01F};
+    up.router_logits = Constant(logits);
+    up.used = e.used;
+    up.choices = Poisoned<ExpertChoice>(static_cast<size_t>(sequences) * e.used);
+    up.gate = Load(RandomWeights(e.type, e.routed, e.hidden, e.count, 0));
+    up.up = Load(RandomWeights(e.type, e.routed, e.hidden, e.count, 1));
+    up.shared_gate = Load(RandomWeights(e.shared_type, e.shared, e.hidden, 1, 2));
+    up.shared_up = Load(RandomWeights(e.shared_type, e.shared, e.hidden, 1, 3));
+    Compare(up, sequences,
+            {{&up.gate_out, routed},
+             {&up.up_out, routed},
+             {&up.shared_gate_out, e.shared},
+             {&up.shared_up_out, e.shared}},
+            {{&up.input.x, e.hidden}, {&up.router_logits, e.count}}, [] {});
+
+    ExpertsDownOp down;
+    down.choices = Constant(naive::ChooseExperts(logits, e.count, e.used));
+    down.used = e.used;
+    down.down = Load(RandomWeights(e.type, e.hidden, e.routed, e.count, 4));
+    down.shared_down = Load(RandomWeights(e.shared_type, e.hidden, e.shared, 1, 5));
+    down.gate = Bell(sequences, routed);
+    down.up = Bell(sequences, routed);
+    down.shared_gate = Bell(sequences, e.shared);
+    down.shared_up = Bell(sequences, e.shared);
+    down.shared_logit = Bell(sequences, 1);
+    down.accumulate = true;
+    Compare(down, sequences, {{&down.out, e.hidden}},
+            {{&down.gate, routed},
+             {&down.up, routed},
+             {&down.shared_gate, e.shared},
+             {&down.shared_up, e.shared},
+             {&down.shared_logit, 1}},
+            [&] { down.choices += e.used; });
+  }
+
+ private:
+  // A pointer in the op, to rows of `width`.
+  template <typename Float>
+  struct Rows {
+    Float** first;
+    int width;
+  };
+
+  const float* Bell(size_t rows, int width) { return Constant(random().Bell(rows * width)); }
+
+  // `next_row` moves on what the lists do not name.
+  template <typename AnyOp, typename NextRow>
+  void Compare(const AnyOp& op, int sequences, const std::vector<Rows<float>>& outputs,
+               const std::vector<Rows<const float>>& inputs, NextRow next_row) {
+    std::vector<Floats> before;
+    for (const auto& output : outputs) {
+      before.push_back(random().Bell(static_cast<size_t>(sequences) * output.width));
+      *output.first = Variable(before.back());
+    }
+    Execute(op, Batch::Decode(std::vector<int>(sequences)));
+    std::vector<Floats> together;
+    std::vector<const float*> alone;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      together.push_back(Read(*outputs[i].first, before[i].size()));
+      alone.push_back(*outputs[i].first = Variable(before[i]));
+    }
+    if (together == before) Fail("the batch wrote nothing");
+    for (int row = 0; row < sequences; ++row) {
+      Execute(op, Batch::Decode({0}));
+      for (const auto& input : inputs) *input.first += input.width;
+      for (const auto& output : outputs) *output.first += output.width;
+      next_row();
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Floats single = Read(alone[i], before[i].size());
+      float largest = 0;
+      for (const float value : single) largest = std::max(largest, std::abs(value));
+      const float bound = GetParam().cuda && fast() ? kTensorCoreBound * largest : 0;
+      const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
+      if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
+        Fail(absl::StrFormat("output %d differs in a batch by more than %g", i, bound));
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(All, BatchTest, testing::ValuesIn(AllDevices()), testing::PrintToStringParamName());
+
+TEST_P(BatchTest, ProjectInEveryTypeAndSize) {
+  int turn = 0;
+  for (const DTypeInfo& info : kDTypes) {
+    CheckProject(info.type, 37, 768, static_cast<Input::Kind>(turn % 4), 2 + turn % (kMaxBatchRows - 1));
+    CheckProject(info.type, 150, 512, static_cast<Input::Kind>((turn + 1) % 4), 5);
+    ++turn;
+  }
+  CheckProject(DType::kF32, 9, 301, Input::kRmsNorm, 3);
+}
+
+// A backend may share these out otherwise.
+TEST_P(BatchTest, ProjectWideAndTall) {
+  CheckProject(DType::kQ3_K, 20, 9216, Input::kRmsNorm, kMaxBatchRows);
+  if (!GetParam().cuda) return;
+  CheckProject(DType::kQ3_K, 80000, 2304, Input::kRmsNorm, 5);
+  CheckProject(DType::kF16, 16390, 768, Input::kPlain, 11);
+  CheckProject(DType::kQ4_K, 12000, 4096, Input::kSwiGlu, 3);
+}
+
+// With few experts, most are chosen by several rows; with as many as are used, by all.
+TEST_P(BatchTest, RowsThatShareExperts) {
+  int turn = 0;
+  for (const DTypeInfo& info : kDTypes)
+    CheckExperts({info.type, info.type, 512, 256, 512, 5, 2}, 2 + turn++ % (kMaxBatchRows - 1));
+  CheckExperts({DType::kQ3_K, DType::kQ3_K, 256, 512, 256, 3, 3}, kMaxBatchRows);
+  CheckExperts({DType::kQ4_K, DType::kQ8_0, 256, 256, 96, 6, 1}, 7);
+  CheckExperts({DType::kQ8_0, DType::kF16, 96, 64, 50, 40, 16}, kMaxBatchRows);
+  CheckExperts({DType::kQ8_0, DType::kQ8_0, 96, 64, 0, 5, 3}, 4);
+  CheckExperts({DType::kQ8_0, DType::kQ8_0, 96, 0, 64, 5, 3}, 4);
+  if (GetParam().cuda) CheckExperts({DType::kQ3_K, DType::kQ3_K, 2048, 512, 512, 24, 8}, 8);
+}
+
+}  // namespace
+}  // namespace tandem
