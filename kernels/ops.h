@@ -92,7 +92,7 @@ struct ProjectOp {
   Target targets[kMaxTargets];
   int target_count = 0;
   bool accumulate = false;   // Add to `out` instead of replacing it.
-  int barrier = kNoBarrier;  // An AllReduceOp of the single target, folded in. Only with a Mailbox.
+  int barrier = kNoBarrier;  // An AllReduceOp of the single target, folded in. For one row, with a Mailbox.
 };
 
 // One of a token's chosen experts.

@@ -29,6 +29,24 @@ std::string NameOf(const std::string& folder) {
   return dashes == std::string::npos ? path.filename().string() : repository.substr(dashes + 2);
 }
 
+absl::Status CheckNotALinkToNothing(const fs::path& path) {
+  std::error_code error;
+  if (fs::exists(path, error) || error) return absl::OkStatus();
+  const fs::path target = fs::read_symlink(path, error);
+  if (error) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat(path.string(), " is a link to ", Quoted(target.string()),
+                                          ", which is missing; restore that, or copy with 'cp -L'"));
+}
+
+// Some publishers cut a large file into NAME.part1of2 and so on, which are no shards.
+absl::Status ExplainPiece(const std::string& path, const absl::Status& failure) {
+  const size_t suffix = path.rfind(".gguf.part");
+  if (suffix == std::string::npos || !absl::StrContains(path.substr(suffix), "of")) return failure;
+  const std::string whole = path.substr(0, suffix) + ".gguf";
+  return absl::FailedPreconditionError(absl::StrCat(
+      path, " is one piece of a file; join all in order, as with: cat '", whole, "'.part* > '", whole, "'"));
+}
+
 absl::Status ExplainFolderWithoutConfig(const std::string& folder) {
   std::set<std::string> files;
   std::error_code error;
@@ -39,6 +57,8 @@ absl::Status ExplainFolderWithoutConfig(const std::string& folder) {
     return absl::FailedPreconditionError(folder + " is a LoRA adapter; merge it into its base model first");
   }
   std::string remedy = "give a Hugging Face model's folder or a GGUF file";
+  if (files.count("snapshots") != 0)
+    remedy = "give one of the folders in " + (fs::path(folder) / "snapshots").string();
   for (const std::string& file : files) {
     if (absl::EndsWithIgnoreCase(file, ".gguf") && !absl::StrContains(file, "mmproj")) {
       remedy = "give a GGUF file itself, such as " + (fs::path(folder) / file).string();
@@ -49,6 +69,9 @@ absl::Status ExplainFolderWithoutConfig(const std::string& folder) {
 }
 
 absl::StatusOr<Checkpoint> ReadHfFolder(const std::string& folder) {
+  for (const char* file :
+       {"config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"})
+    RETURN_IF_ERROR(CheckNotALinkToNothing(fs::path(folder) / file));
   if (std::error_code ignored; !fs::exists(folder + "/config.json", ignored))
     return ExplainFolderWithoutConfig(folder);
   ASSIGN_OR_RETURN(HfConfig config, ReadHfConfig(folder));
@@ -76,16 +99,14 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progre
   }
   std::error_code ignored;
   if (!fs::exists(path, ignored) && !ignored) {
-    if (const fs::path target = fs::read_symlink(path, ignored); !ignored) {
-      return absl::NotFoundError(absl::StrCat(path, " is a link to ", Quoted(target.string()),
-                                              ", which is missing; restore that, or copy with 'cp -L'"));
-    }
+    RETURN_IF_ERROR(CheckNotALinkToNothing(path));
     return absl::NotFoundError(absl::StrCat("there is no file or folder '", path,
                                             "'; check the path, or write hf:OWNER/NAME to download a model"));
   }
   absl::StatusOr<Checkpoint> checkpoint =
       fs::is_directory(path, ignored) ? ReadHfFolder(path) : ReadGguf(path);
-  if (path == model || !absl::IsDataLoss(checkpoint.status())) return checkpoint;
+  if (path == model && !checkpoint.ok()) return ExplainPiece(path, checkpoint.status());
+  if (!absl::IsDataLoss(checkpoint.status())) return checkpoint;
   // The hub is not asked about a cached model, so running the command again would change nothing.
   return absl::DataLossError(absl::StrCat(checkpoint.status().message(), ", after deleting ",
                                           path.substr(0, path.rfind("/snapshots/"))));

@@ -34,16 +34,18 @@ absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(ModelSpec spec, const RunConfi
 }
 
 Crew::~Crew() {
-  if (!workers_) return;
   // The caller may report the failure only after this.
-  const std::string fault = failure_.ok() ? std::string(Watchdog::kDriverHung)
-                                          : absl::StrCat("it does not stop, after: ", failure_.message());
+  last_words_ = failure_.ok() ? std::string(Watchdog::kDriverHung)
+                              : absl::StrCat("it does not stop, after: ", failure_.message());
+  if (!dies_.backends.empty() && dies_.backends[0]->info().kind != DieKind::kCpu)
+    closing_.emplace(3 * hooks_.driver_patience, "closing the dies", last_words_);
+  if (!workers_) return;
   // NCCL's kernels can be stopped only by an abort, which also frees memory that those still queued behind a
   // stall would use. So a stall gets some more time to end by itself.
   const absl::Duration grace =
       std::min(hooks_.driver_patience / 3, absl::Seconds(std::max(5.0, info_.config.timeout_s)));
   const auto disconnect = [&](int die) {
-    const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, fault);
+    const Watchdog watchdog(hooks_.driver_patience, dies_.backends[die]->info().name, last_words_);
     if (absl::IsDeadlineExceeded(failure_)) {
       const absl::Time end = absl::Now() + grace;
       dies_.backends[die]
@@ -131,7 +133,10 @@ absl::Status Crew::Open(const RunConfig& config) {
     if (hooks_.opened) hooks_.opened(static_cast<int>(backends.size()), *backend);
     backends.push_back(backend.get());
   }
-  RETURN_IF_ERROR(workers_.emplace(backends).Start());
+  {
+    const Watchdog watchdog(hooks_.driver_patience, "starting the dies", Watchdog::kDriverHung);
+    RETURN_IF_ERROR(workers_.emplace(backends).Start());
+  }
   ASSIGN_OR_RETURN(Transports ends, LinkDies(plan_, dies_, *workers_, hooks_, info_.config));
   if (!ends.empty()) info_.route = ends[0]->DescribeRoute();
   if (!info_.route.empty()) spdlog::info("route: {}", info_.route);

@@ -3,8 +3,10 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "kernels/base/watchdog.h"
 #include "runtime/dies.h"
 #include "runtime/engine.h"
 #include "runtime/executor.h"
@@ -41,6 +43,10 @@ class Crew {
   absl::Status WarmUp();
   absl::Status Summarize();
   absl::Status ExplainStall(absl::Span<const Whereabouts> dies, const Executor& waiter) const;
+
+  // First, so that it outlives all that holds something of the driver's.
+  std::string last_words_;
+  std::optional<Watchdog> closing_;
 
   const ModelSpec spec_;
   const Hooks hooks_;

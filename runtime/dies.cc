@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "runtime/plan/gpu_choice.h"
@@ -113,6 +114,7 @@ absl::Status TryFirstLink(Dies& dies, const Hooks& hooks) {
 }  // namespace
 
 absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Hooks& hooks) {
+  const Watchdog watchdog(5 * hooks.driver_patience, "opening the dies", Watchdog::kDriverHung);
   RETURN_IF_ERROR(Validate(config));
   RETURN_IF_ERROR(config.dies.kind ? OrderListedGpus(config) : ChooseDies(spec, config));
   RETURN_IF_ERROR(Validate(config));

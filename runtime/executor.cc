@@ -26,6 +26,8 @@ Executor::Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& 
       embedding_scratch_(spec.embedding.row_bytes()) {}
 
 absl::Status Executor::Allocate(const Regions<size_t>& bytes, size_t paged_bytes) {
+  std::optional<Watchdog> watchdog;
+  Guard(watchdog, 1);
   // A die with no share of anything still needs addresses.
   const size_t weight_bytes = std::max<size_t>(bytes.weights, 1);
   ASSIGN_OR_RETURN(memory_.caches, backend_.Allocate(std::max<size_t>(bytes.caches, 1)));

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "kernels/base/watchdog.h"
 #include "kernels/cuda/library.h"
 
 namespace tandem {
@@ -30,11 +31,14 @@ class NvmlSensors final : public Sensors {
   explicit NvmlSensors(std::string file) : file_(std::move(file)) {}
 
   ~NvmlSensors() override {
-    if (started_) shut_down_();
+    if (!started_) return;
+    const Watchdog watchdog(absl::Minutes(1), "closing the sensors", Watchdog::kDriverHung);
+    shut_down_();
   }
 
   SensorReading Read(const std::string& pci_address) override {
     if (pci_address.empty()) return {};
+    const Watchdog watchdog(absl::Minutes(1), "reading the sensors", Watchdog::kDriverHung);
     std::call_once(opened_, [this] { Open(); });
     NvmlDevice* device = nullptr;
     if (!started_ || find_(pci_address.c_str(), &device) != 0) return {};

@@ -7,6 +7,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <csignal>
+#include <cstdio>
 #include <exception>
 #include <memory>
 #include <new>
@@ -16,6 +17,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/watchdog.h"
 #include "models/formats/temporary_name.h"
 #include "tools/commands/command.h"
 #include "tools/commands/console.h"
@@ -210,10 +212,15 @@ int Main(int argc, char** argv) {
 }  // namespace tandem
 
 int main(int argc, char** argv) {
+  int status = 1;
   try {
-    return tandem::Main(argc, argv);
+    status = tandem::Main(argc, argv);
+    std::fflush(nullptr);
+    // Never destroyed: CUDA's own clean-up comes after this function.
+    [[maybe_unused]] static const auto* const watchdog =
+        new tandem::Watchdog(absl::Minutes(1), "exiting", tandem::Watchdog::kDriverHung);
   } catch (...) {
     tandem::ReportException();
   }
-  return 1;
+  return status;
 }

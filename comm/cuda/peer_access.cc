@@ -96,6 +96,7 @@ class Access final : public PeerAccess {
   // A link that is missing or broken is a finding, which goes in status(); other faults are errors.
   absl::Status Try(const std::vector<Die*>& dies, const std::vector<Route>& routes, bool by_kernel) {
     for (const Route& route : routes) {
+      const Watchdog watchdog(absl::Minutes(1), "enabling peer access", Watchdog::kDriverHung);
       if (status_.ok()) status_ = Enable(*dies[route.from], *dies[route.to]);
     }
     for (const Route& route : routes) {
@@ -129,6 +130,7 @@ class Access final : public PeerAccess {
 
   void Disable() {
     for (const auto& [from, to] : std::exchange(enabled_, {})) {
+      const Watchdog watchdog(absl::Minutes(1), "disabling peer access", Watchdog::kDriverHung);
       cudaSetDevice(from);
       cudaDeviceDisablePeerAccess(to);
     }

@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "kernels/base/watchdog.h"
 #include "kernels/cuda/die.h"
 #include "kernels/cuda/errors.h"
 #include "kernels/cuda/uploader.h"
@@ -113,6 +114,7 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
 }  // namespace
 
 absl::StatusOr<std::vector<GpuInfo>> ListGpus() {
+  const Watchdog watchdog(absl::Minutes(2), "listing the GPUs", Watchdog::kDriverHung);
   ASSIGN_OR_RETURN(const int count, CountGpus());
   std::vector<GpuInfo> gpus(count);
   for (int ordinal = 0; ordinal < count; ++ordinal) {

@@ -79,7 +79,7 @@ TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address) {
 #endif
 }
 
-// The same for 32 bytes that no kernel writes, into the cache that __ldg reads.
+// The same for 32 bytes that no overlapping kernel writes, into the cache that __ldg reads.
 TANDEM_DEVICE void PrefetchToL1([[maybe_unused]] const float* address) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));

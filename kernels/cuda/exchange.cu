@@ -169,6 +169,9 @@ void LaunchMove(Queue& queue, const Message& message, int rows, float* flat) {
          rows, floats, flat);
 }
 
+// A message may bring a norm's weights, which the next kernel reads before it waits.
+void ForbidOverlap(Queue& queue) { queue.follows_kernel = false; }
+
 template <typename... Kernels>
 cudaError_t Load(Kernels... kernels) {
   cudaFuncAttributes attributes = {};
@@ -200,6 +203,7 @@ void LaunchSend(Queue& queue, const SendOp& op, int rows, const Mailbox& mailbox
 void LaunchReceive(Queue& queue, const ReceiveOp& op, int rows, const Mailbox& mailbox, const Ring& ring) {
   Launch(queue, PassMessage<false>, {Ring::kBlocks, kThreads}, op.message, rows,
          static_cast<int>(op.message.floats(rows)), op.barrier, mailbox, ring);
+  ForbidOverlap(queue);
 }
 
 void LaunchPack(Queue& queue, const Message& message, int rows, float* packed) {
@@ -208,6 +212,7 @@ void LaunchPack(Queue& queue, const Message& message, int rows, float* packed) {
 
 void LaunchUnpack(Queue& queue, const float* packed, const Message& message, int rows) {
   LaunchMove<false>(queue, message, rows, const_cast<float*>(packed));
+  ForbidOverlap(queue);
 }
 
 void LaunchSum(Queue& queue, const Parts& parts, int floats, float* sum) {

@@ -18,7 +18,8 @@ struct FloatUnit {
   static constexpr int kTokens = 16;
   float sums[kTokens][2] = {};
 
-  static TANDEM_DEVICE float4 Round(float4 four) { return four; }
+  static TANDEM_DEVICE float4 RoundInput(float4 four) { return four; }
+  static TANDEM_DEVICE float4 RoundWeights(float4 four) { return four; }
 
   TANDEM_DEVICE void Multiply(float4 upper, float4 lower, const float* x, int group) {
 #pragma unroll
@@ -44,8 +45,10 @@ struct TensorUnit {
   static constexpr int kTokens = ExpertBatch::kMaxPairs;
   float sums[kTokens / kGroup][4] = {};
 
+  static TANDEM_DEVICE float4 RoundInput(float4 four) { return ToTf32(four); }
+
   // The hardware drops the low 13 bits; adding half of their range first makes that a rounding.
-  static TANDEM_DEVICE float4 Round(float4 four) {
+  static TANDEM_DEVICE float4 RoundWeights(float4 four) {
     const auto one = [](float value) { return __uint_as_float(__float_as_uint(value) + 0x1000U); };
     return {one(four.x), one(four.y), one(four.z), one(four.w)};
   }
@@ -116,13 +119,13 @@ __global__ void __launch_bounds__(kThreads, 2) Multiply(Product product) {
     for (int pass = 0; pass < Unit::kTokens / kTokensPerPass; ++pass) {
       if (pass * kTokensPerPass / kGroup * kGroup >= tokens) break;
       *reinterpret_cast<float4*>(staged + token_of(pass) * kSlabPitch + Padded(col_in_slab)) =
-          Unit::Round(fours[pass]);
+          Unit::RoundInput(fours[pass]);
     }
     __syncthreads();
 #pragma unroll
     for (int col = 0; col < kLaneCols; col += 4) {
-      const float4 upper = Unit::Round(weights.Weights(0, col));
-      const float4 lower = Unit::Round(weights.Weights(1, col));
+      const float4 upper = Unit::RoundWeights(weights.Weights(0, col));
+      const float4 lower = Unit::RoundWeights(weights.Weights(1, col));
 #pragma unroll
       for (int group = 0; group < Unit::kTokens / kGroup; ++group) {
         if (group * kGroup < tokens)

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/layout.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/mailbox.h"
 #include "kernels/ops.h"
@@ -16,9 +17,6 @@ struct Tuning {
   int shape = 0;       // From 1 to the op's count of shapes, below. 0: as a rule of thumb has it.
   bool early = false;  // The next kernel may start before this one has its input, not only after.
 };
-inline constexpr int kMatVecShapes = 5;
-inline constexpr int kOverlappedMatVecShapes = 9;  // The same and more, under Queue::dependent_launch.
-inline constexpr int kDeltaShapes = 3;
 
 // A die's stream, and what launches need to know about the die.
 struct Queue {

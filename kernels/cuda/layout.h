@@ -17,6 +17,11 @@ inline constexpr int kSlabCols = 256;
 
 inline constexpr int kMaxDeltaHeadDim = 128;
 
+// How many launch shapes a tuner chooses among.
+inline constexpr int kMatVecShapes = 5;
+inline constexpr int kOverlappedMatVecShapes = 9;  // The same and more, under Queue::dependent_launch.
+inline constexpr int kDeltaShapes = 3;
+
 constexpr int TileCount(const Matrix& matrix) { return CeilDiv(matrix.rows, kSlabRows); }
 constexpr int SlabCount(const Matrix& matrix) { return CeilDiv(matrix.cols, kSlabCols); }
 constexpr size_t SlabBytes(DType type) { return RowBytes(type, kSlabCols) * kSlabRows; }

@@ -134,6 +134,10 @@ void LaunchJob(Queue& queue, const Product& op, const Step& step, Job job, int f
   job.first_slab = first;
   job.slabs = slabs;
   if (job.rows == 1) return LaunchRow(queue, job, tiles);
+  if (job.rows > kMaxBatchRows || job.barrier != kNoBarrier) {
+    queue.error = cudaErrorInvalidValue;
+    return;
+  }
   Arena arena(step.scratch);
   matvec::LaunchBatch(queue, job, MatVecScratch(arena, op, job.rows));
 }

@@ -1,9 +1,7 @@
 // A decode step's product for several rows.
 //
 // Work:    a block takes eight tiles of one matrix or expert, and a cut of their slabs. A warp holds a slab
-// in
-//          registers while all the rows that need it pass by. If there are several cuts, a second kernel adds
-//          them up.
+//          in registers while all the rows that need it pass by. A second kernel adds up the cuts.
 // Traffic: each weight is read once, however many rows there are and however many of them chose its expert.
 // Order:   as for one row (matvec.cuh), so a row has the same bits in any batch, except on tensor cores.
 #include <algorithm>

@@ -1,6 +1,6 @@
 // Decode's arithmetic: a warp multiplies a slab of weights by inputs that lie in shared memory.
 //
-// One row and a batch both go through here, so a row has the same bits either way.
+// One row and a batch both go through here, so a row has the same bits either way, short of tensor cores.
 #pragma once
 
 #include "kernels/cuda/formats.cuh"

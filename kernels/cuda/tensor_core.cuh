@@ -7,9 +7,8 @@ namespace tandem::cuda {
 
 constexpr uint32_t kBitsBelowTf32 = 0x1FFF;
 
-// Adds the product of 16 rows of weights and 8 inputs to `sums`. Lane 4g + t gives four columns of rows g and
-// g + 8, and the same columns of input g; which columns is free. It gets rows g and g + 8 of inputs 2t and 2t
-// + 1.
+// Adds the product of 16 rows of weights and 8 inputs to `sums`. Lane 4g + t gives any four columns of rows g
+// and g + 8, and the same of input g. It gets those rows of inputs 2t and 2t + 1.
 TANDEM_DEVICE void MultiplyTf32([[maybe_unused]] float (&sums)[4], [[maybe_unused]] float4 upper,
                                 [[maybe_unused]] float4 lower, [[maybe_unused]] float4 x) {
 #if __CUDA_ARCH__ >= 800
@@ -27,10 +26,11 @@ TANDEM_DEVICE void MultiplyTf32([[maybe_unused]] float (&sums)[4], [[maybe_unuse
 #endif
 }
 
-// To the nearest.
+// To the nearest. A NaN stays one, though its bits would carry into the sign.
 TANDEM_DEVICE float4 ToTf32(float4 four) {
   const auto one = [](float value) {
-    return __uint_as_float((__float_as_uint(value) + kBitsBelowTf32 / 2 + 1) & ~kBitsBelowTf32);
+    const uint32_t rounded = (__float_as_uint(value) + kBitsBelowTf32 / 2 + 1) & ~kBitsBelowTf32;
+    return value == value ? __uint_as_float(rounded) : value;
   };
   return {one(four.x), one(four.y), one(four.z), one(four.w)};
 }

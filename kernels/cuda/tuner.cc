@@ -83,7 +83,9 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
     int choices;
     int uses;
   };
-  const auto key = [&](const std::string& name) { return absl::StrCat(card_, ": ", name); };
+  const auto key = [&](const std::string& name) {
+    return absl::StrCat(card_, dependent_launch_ ? ", overlapped: " : ": ", name);
+  };
   std::vector<Kind> open;
   for (const Op& op : ops) {
     const std::string name = Describe(op);

@@ -43,6 +43,7 @@ class HeaderParser {
         (*alignment % 8 != 0 && 8 % *alignment != 0)) {
       return Damaged(file_.path(), "has a general.alignment that is no power of two or multiple of 8");
     }
+    header_.alignment = *alignment;
     header_.data_offset = RoundUp(file_.bytes().size() - rest_.size(), *alignment);
     return std::move(header_);
   }

@@ -60,6 +60,7 @@ struct GgufHeader {
   std::map<std::string, uint32_t, std::less<>> stored_types;
   std::vector<Record> records;
   uint64_t data_offset = 0;
+  uint64_t alignment = 0;
 };
 
 absl::StatusOr<GgufHeader> ReadGgufHeader(const MappedFile& file);

@@ -1,5 +1,7 @@
 #include "models/formats/gguf_reader.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <memory>
@@ -141,6 +143,24 @@ absl::Status UnsupportedType(const std::string& path, const GgufHeader::Record& 
       "; use this model's Q4_K_M or Q8_0 file, or make a smaller one from that with 'tandem convert'"));
 }
 
+// Only a warning, since a tool may have appended something on purpose.
+void WarnIfTooLong(const Shard& shard) {
+  const auto& records = shard.header.records;
+  const auto last = std::max_element(records.begin(), records.end(),
+                                     [](const auto& a, const auto& b) { return a.offset < b.offset; });
+  if (last == records.end()) return;
+  const std::optional<DType> type = DTypeFromId(last->type_id);
+  const uint64_t file_bytes = shard.file->bytes().size();
+  if (!type || last->offset > file_bytes) return;
+  const uint64_t end =
+      shard.header.data_offset + last->offset + RowBytes(*type, last->cols) * last->rows * last->count;
+  if (file_bytes < end + shard.header.alignment) return;
+  spdlog::warn(
+      "{} has {} bytes after its last tensor; if a download was resumed wrongly, its weights are damaged, so "
+      "compare its checksum",
+      shard.file->path(), file_bytes - end);
+}
+
 absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::vector<Tensor>& tensors) {
   const std::string& path = shard.file->path();
   const uint64_t file_bytes = shard.file->bytes().size();
@@ -176,6 +196,7 @@ absl::Status AddTensors(const Shard& shard, std::optional<int64_t> layers, std::
     tensors.push_back(std::move(gate));
     tensors.push_back(std::move(up));
   }
+  WarnIfTooLong(shard);
   return CheckNotZeroFilled(*shard.file, places);
 }
 

@@ -101,9 +101,9 @@ absl::StatusOr<std::vector<Tensor>> ReadSafetensors(const std::string& folder, c
   std::set<std::string> files = {kSafetensorsFile};
   if (!Exists(absl::StrCat(folder, "/", kSafetensorsFile))) {
     if (!Exists(absl::StrCat(folder, "/", kSafetensorsIndex))) {
-      return absl::NotFoundError(absl::StrCat(folder, " has neither ", kSafetensorsFile, " nor ",
-                                              kSafetensorsIndex,
-                                              "; download the weights, or save the model as safetensors"));
+      return absl::NotFoundError(absl::StrCat(
+          folder, " has neither ", kSafetensorsFile, " nor ", kSafetensorsIndex,
+          "; download the weights, with that index if they are in shards, or save the model as safetensors"));
     }
     ASSIGN_OR_RETURN(files, ListSafetensorsShards(folder));
   }

@@ -30,18 +30,22 @@ constexpr Encoding kUtf16Le = {"UTF-16", "\xFF\xFE", 2, false};
 constexpr Encoding kUtf16Be = {"UTF-16", "\xFE\xFF", 2, true};
 constexpr Encoding kUtf8 = {"UTF-8", "\xEF\xBB\xBF", 1, false};
 
-// Removes the byte-order mark. Without one, UTF-16 shows by the zero halves of its spaces and letters.
+// Removes the byte-order mark. Without one, UTF-16 shows by the high halves of its characters: zeros for
+// Latin letters and spaces, and control codes that no text holds for most other alphabets.
 Encoding TakeEncoding(std::string_view& bytes) {
   for (const Encoding& encoding : {kUtf32Le, kUtf32Be, kUtf16Le, kUtf16Be, kUtf8}) {
     if (bytes.substr(0, encoding.mark.size()) != encoding.mark) continue;
     bytes.remove_prefix(encoding.mark.size());
     return encoding;
   }
-  size_t zeros[2] = {0, 0};
-  for (size_t i = 0; i < bytes.size(); ++i) zeros[i % 2] += bytes[i] == '\0' ? 1 : 0;
-  const size_t most = std::max(zeros[0], zeros[1]);
-  if (bytes.size() % 2 != 0 || most * 16 <= bytes.size()) return kUtf8;
-  return most == zeros[1] ? kUtf16Le : kUtf16Be;
+  size_t signs[2] = {0, 0};
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(bytes[i]);
+    signs[i % 2] += byte == 0 ? 4 : (byte < '\a' || (byte > '\r' && byte < 0x1A) ? 1 : 0);
+  }
+  const size_t most = std::max(signs[0], signs[1]);
+  if (bytes.size() % 2 != 0 || most * 4 <= bytes.size()) return kUtf8;
+  return most == signs[1] ? kUtf16Le : kUtf16Be;
 }
 
 char32_t FirstUnit(std::string_view bytes, const Encoding& encoding) {

@@ -349,6 +349,20 @@ TEST_F(TwoDevicesTest, ADriverThatHangsEndsTheProcessWithStatusOne) {
               "error: .*Tesla K80 .cuda:[12].");
 }
 
+TEST_F(TwoDevicesTest, ADriverThatHangsAtTheStartOrTheEndDoesSoToo) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  driver_patience_ = absl::Seconds(1);
+  for (const auto& [function, who] : {std::pair{"cudaGetDeviceCount", "opening the dies"},
+                                      std::pair{"cudaDeviceEnablePeerAccess", "opening the dies"},
+                                      std::pair{"cudaDeviceDisablePeerAccess", "closing the dies"},
+                                      std::pair{"cublasDestroy_v2", "closing the dies"}}) {
+    sabotage_.hung_function = function;
+    EXPECT_EXIT(Live("scheme=tp comm=peer").IgnoreError(), testing::ExitedWithCode(1),
+                absl::StrCat("error: ", who, ": the driver does not answer"))
+        << function;
+  }
+}
+
 TEST_F(TwoDevicesTest, ManagedMemoryOnAK80GetsNoAdvice) {
   for (const char* scheme : {"tp", "stream"}) {
     ASSERT_OK(Run(absl::StrCat("memory=managed scheme=", scheme)));

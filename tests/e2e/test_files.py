@@ -210,6 +210,14 @@ def test_what_a_failed_download_leaves_is_named(dense, refusal, tmp_path):
         assert message in refusal(tmp_path / "m.gguf")
 
 
+def test_a_file_that_is_too_long_gets_a_warning(tandem, dense, tmp_path):
+    whole = dense.read_bytes()
+    middle = len(whole) // 8 * 4
+    (tmp_path / "m.gguf").write_bytes(whole[:middle] + whole[middle - 4096 :])
+    assert "after its last tensor" in tandem("tokenize", tmp_path / "m.gguf", "-p", "Hi").stderr
+    assert "after its last tensor" not in tandem("tokenize", dense, "-p", "Hi").stderr
+
+
 def test_a_missing_piece_inside_one_matrix_is_noticed(tandem, dense, refusal, tmp_path):
     model = tmp_path / "m.gguf"
     tandem("convert", dense, model, "--type", "Q3_K")

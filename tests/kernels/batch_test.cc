@@ -1,4 +1,5 @@
-// Each row of a decode step has the bits that it has alone, whichever rows share its weights.
+// Each row of a decode step has the bits that it has alone, whichever rows share its weights,
+// unless tensor cores take them.
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -6,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "tests/kernels/op_test.h"
+#include "tests/support/environment.h"
 
 namespace tandem {
 namespace {
@@ -29,6 +31,7 @@ class BatchTest : public OpTest {
   void CheckProject(DType type, int rows, int cols, Input::Kind kind, int sequences) {
     BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %d rows", std::string(InfoOf(type).name), rows, cols,
                               kind, sequences));
+    quantized_ = IsQuantized(type);
     ProjectOp op;
     op.input = {kind, Bell(sequences, cols), Bell(sequences, cols), Bell(1, cols), 0.01F, 32};
     op.accumulate = true;
@@ -41,6 +44,7 @@ class BatchTest : public OpTest {
     BeginCase(absl::StrFormat("%s and %s, %d of %d, hidden %d, widths %d+%d, %d rows",
                               std::string(InfoOf(e.type).name), std::string(InfoOf(e.shared_type).name),
                               e.used, e.count, e.hidden, e.routed, e.shared, sequences));
+    quantized_ = IsQuantized(e.type) || IsQuantized(e.shared_type);
     const int routed = e.used * e.routed;
     const Floats logits = random().Bell(static_cast<size_t>(sequences) * e.count);
     ExpertsUpOp up;
@@ -116,12 +120,15 @@ class BatchTest : public OpTest {
       const Floats single = Read(alone[i], before[i].size());
       float largest = 0;
       for (const float value : single) largest = std::max(largest, std::abs(value));
-      const float bound = GetParam().cuda && fast() ? kTensorCoreBound * largest : 0;
+      const float bound =
+          quantized_ && GetParam().cuda && fast() && !KeplerKernelsWanted() ? kTensorCoreBound * largest : 0;
       const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
       if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
         Fail(absl::StrFormat("output %d differs in a batch by more than %g", i, bound));
     }
   }
+
+  bool quantized_ = false;
 };
 
 INSTANTIATE_TEST_SUITE_P(All, BatchTest, testing::ValuesIn(AllDevices()), testing::PrintToStringParamName());
@@ -143,6 +150,22 @@ TEST_P(BatchTest, ProjectWideAndTall) {
   CheckProject(DType::kQ3_K, 80000, 2304, Input::kRmsNorm, 5);
   CheckProject(DType::kF16, 16390, 768, Input::kPlain, 11);
   CheckProject(DType::kQ4_K, 12000, 4096, Input::kSwiGlu, 3);
+}
+
+TEST_P(BatchTest, ARowThatIsNotANumberStaysSoAndSpoilsNoOther) {
+  if (!GetParam().cuda) GTEST_SKIP() << "it is about the rounding for tensor cores";
+  constexpr int kRows = 32;
+  constexpr int kCols = 256;
+  BeginCase("SwiGLU, whose arithmetic makes the device's own NaN");
+  Floats gate = random().Bell(size_t{2} * kCols);
+  gate[kCols + 7] = NAN;
+  ProjectOp op;
+  op.input = {Input::kSwiGlu, Constant(random().Bell(gate.size())), Constant(gate)};
+  op.targets[op.target_count++] = {Load(RandomWeights(DType::kQ3_K, kRows, kCols)), nullptr,
+                                   Variable(Floats(size_t{2} * kRows))};
+  Execute(op, Batch::Decode({0, 0}));
+  const Floats out = Read(op.targets[0].out, size_t{2} * kRows);
+  for (int i = 0; i < 2 * kRows; ++i) EXPECT_EQ(std::isnan(out[i]), i >= kRows) << i;
 }
 
 // With few experts, most are chosen by several rows; with as many as are used, by all.

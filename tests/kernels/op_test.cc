@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/layout.h"
 #include "tests/support/environment.h"
 
 namespace tandem {
@@ -51,7 +52,9 @@ absl::StatusOr<Backends> Create(const Device& device) {
     options.devices = {0};
     options.math = device.math;
     options.kepler = KeplerKernelsWanted();
-    for (const int choice : {0, 1, 3, 4, 6, 8, 10, 18}) {
+    // The rule of thumb, every shape, and one that lets the next kernel start early.
+    const int last = options.kepler ? cuda::kMatVecShapes : cuda::kOverlappedMatVecShapes + 1;
+    for (int choice = 0; choice <= last; ++choice) {
       options.launch_choice = choice;
       ASSIGN_OR_RETURN(Backends made, CreateCudaBackends(options));
       backends.push_back(std::move(made[0]));

@@ -203,6 +203,9 @@ TEST_P(RowRangeTest, LargeMatrices) {
       CheckProject({&RandomWeights(type, 50, 17408)}, Input::kSwiGlu, true, batch);
     }
   }
+  // A batch finishes the tall one's rows in its first kernel, and the other's in its second.
+  CheckProject({&RandomWeights(DType::kQ3_K, 16400, 512), &RandomWeights(DType::kQ3_K, 40, 512)},
+               Input::kRmsNorm, true, Batch::Decode(std::vector<int>(GetParam().cuda ? kMaxBatchRows : 2)));
   CheckExpertsUp(DType::kQ3_K, 2048, 512, 512, Batch::Decode({0}));
   CheckExpertsDown(DType::kQ3_K, 2048, 512, 512, true, Batch::Decode({0}));
 }

@@ -73,7 +73,7 @@ std::string RowsOf(const Json& result, const EngineInfo& info) {
                           Cell(die, "transfer_ms", 3), Cell(die, "wait_ms", 3));
     if (!die.contains("ops")) continue;
     constexpr char kRow[] = "    %-14s %8s %10s %8s\n";
-    absl::StrAppendFormat(&text, kRow, "op", "launches", "ms", "GB/s");
+    absl::StrAppendFormat(&text, kRow, "op", "count", "ms", "GB/s");
     for (const Json& op : die["ops"]) {
       absl::StrAppendFormat(&text, kRow, op["name"].get<std::string>(), Cell(op, "launches", 0),
                             Cell(op, "ms", 4), Cell(op, "gb_per_s", 1));
@@ -100,7 +100,7 @@ class BenchCommand final : public Command {
     flags.Integers("--depth", "Tokens in the context beforehand. Default: 0", 0, kMaxTokens, &depths_);
     flags.Integers("--parallel", "Sequences at once. Default: 1", 1, RunConfig::kMaxSequences, &parallels_);
     flags.Integer("--reps", "Repetitions of each test. Default: 5", 1, kMaxRepetitions, &repetitions_);
-    flags.Switch("--ops", "Add each kind of op's launches, time and GB/s", &ops_);
+    flags.Switch("--ops", "Add each kind of op's count, time and GB/s", &ops_);
     flags.Switch("--record", "Measure with recording on, as under run --report", &record_);
     flags.Switch("--sample", "Repeat each generation test with sampling", &sample_);
     flags.Path("--json", "Save the report; - prints it in place of the table", &json_path_);

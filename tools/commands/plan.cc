@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
+#include "kernels/base/watchdog.h"
 #include "runtime/dies.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/profiles.h"
@@ -163,7 +165,11 @@ class PlanCommand final : public Command {
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, model_.Open());
     ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {model_.model, probe_path_}));
     ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
+    std::optional<Watchdog> closing;
     Dies dies;
+    const absl::Cleanup guard = [&] {
+      closing.emplace(absl::Minutes(1), "closing the dies", Watchdog::kDriverHung);
+    };
     if (k80_) {
       dies.machine = K80Machine(model_.config.dies.devices);
     } else if (ForProbedGpus()) {

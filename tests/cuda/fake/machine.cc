@@ -70,7 +70,10 @@ void ResetNccl() {
 
 }  // namespace
 
-Call::Call(const char* name) : lock_(mutex), state_(Current()), name_(name) { ++state_.calls[name]; }
+Call::Call(const char* name) : lock_(mutex), state_(Current()), name_(name) {
+  ++state_.calls[name];
+  while (*name != 0 && state_.sabotage.hung_function == name) pause();
+}
 int& Call::CurrentDevice() { return ThisThread().device; }
 cudaError_t& Call::LastError() { return ThisThread().error; }
 

@@ -55,7 +55,8 @@ struct Sabotage {
   const void* ignored_switch = nullptr;  // One of Machine::DeviceSwitches, as if deleted from the source.
   int failed_allocation = 0;
   int failed_launch = 0;
-  int hung_launch = 0;  // From it on, the driver answers no thread.
+  int hung_launch = 0;                  // From it on, the driver answers no thread.
+  std::string_view hung_function = {};  // Likewise, from its first call on.
   bool nccl_refuses_capture = false;
 };
 

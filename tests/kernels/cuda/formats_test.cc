@@ -45,8 +45,8 @@ std::vector<Four> PackAndRead(const std::vector<uint8_t>& file) {
       const int row = i / kLaneCols;
       const int col = i % kLaneCols;
       if constexpr (Side::kLoadsOneUnit) {
-        EXPECT_EQ(BitCast<uint32_t>(HalfBits(slab.side.LoadUnit(lane, row))),
-                  BitCast<uint32_t>(Side::Decode(packed.side).outer[row]));
+        EXPECT_EQ(BitCast<uint32_t>(HalfBits(slab.side.LoadUnit(lane))),
+                  BitCast<uint32_t>(Side::Decode(packed.side).outer[lane % 4 / 2]));
       }
       fours[((lane / 4 + 8 * row) * kSlabCols + lane % 4 * kLaneCols + col) / 4] = {
           packed.Weights(row, col), packed.Codes(row, col), Side::Decode(packed.side),

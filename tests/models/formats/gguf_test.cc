@@ -196,6 +196,16 @@ TEST_F(GgufTest, NamesNearMisses) {
               HasSubstr("such as " + Path("m.gguf")));
 }
 
+TEST_F(GgufTest, NamesPiecesLinksToNothingAndACachesFolder) {
+  for (const char* piece : {"m.gguf.part1of2", "m.gguf.part2of2"})
+    EXPECT_THAT(ErrorOf(OpenCheckpoint(Save(piece, "GGUF"))),
+                HasSubstr("cat '" + Path("m.gguf") + "'.part*"));
+  fs::create_directories(Path("cache/snapshots/a"));
+  EXPECT_THAT(ErrorOf(OpenCheckpoint(Path("cache"))), HasSubstr("folders in " + Path("cache/snapshots")));
+  fs::create_symlink("../../blobs/1", Path("cache/snapshots/a/config.json"));
+  EXPECT_THAT(ErrorOf(OpenCheckpoint(Path("cache/snapshots/a"))), HasSubstr("config.json is a link to"));
+}
+
 TEST_F(GgufTest, NoticesAnUnfinishedDownloadButNotWeightsThatAreZero) {
   const std::string whole =
       RawGguf().Add("a", {512, 4}, 2048).Add("a_norm.weight", {8}, 8).Add("b", {512, 8}, 4096).Bytes();

@@ -193,6 +193,14 @@ TEST(TextFileTest, EveryWayOfSavingReadsAlike) {
   EXPECT_EQ(NormalizeText("").value(), "");
 }
 
+TEST(TextFileTest, KnowsUtf16OfOtherAlphabetsWithoutAMark) {
+  EXPECT_EQ(NormalizeText("\x1F\x04\x40\x04\x38\x04\x32\x04\x35\x04\x42\x04").value(), "Привет");
+  EXPECT_EQ(NormalizeText("\x04\x1F\x04\x40\x04\x38\x04\x32\x04\x35\x04\x42").value(), "Привет");
+  EXPECT_EQ(NormalizeText("\x44\x0E\x17\x0E\x22\x0E").value(), "ไทย");
+  for (const char* text : {"a\tb\tc\t", "\x1B[m\x1B[m", "one \x01 code"})
+    EXPECT_EQ(NormalizeText(text).value(), text);
+}
+
 TEST(TextFileTest, SaysWhereAFileStopsBeingText) {
   EXPECT_EQ(ErrorOf(NormalizeText("one\ncaf\xE9")), "line 2 is not UTF-8 text; save it as UTF-8");
   EXPECT_THAT(ErrorOf(NormalizeText("\xFF\xFE\x61")), HasSubstr("not UTF-16"));
