@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from conftest import unavailable
+from harness.program import kernel_flags
 
 HOSTILE = "=1+1 <b id=x>\"'&\x1b[31m"
 SAVED = sorted((Path(__file__).parent / "saved_reports").glob("*.json"))
@@ -193,7 +194,8 @@ def test_ab_compares_every_scheme_by_default(tandem, tiny_model, dies):
         assert low <= arm["ratio"] <= high
         assert (arm["verdict"] == "no_difference") == (low <= 1 <= high)
         assert arm["outputs_agree"]
-    assert report["flags"] == f"--dies {dies} --scheme {report['recommended']}"
+    flags = ["--dies", dies, "--scheme", report["recommended"]]
+    assert report["flags"].split() == flags + list(kernel_flags(flags))
     assert result.stderr.endswith(f"Use:\n  {report['flags']}\n")
 
 
