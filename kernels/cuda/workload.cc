@@ -34,7 +34,7 @@ constexpr int kEveryWarp = 200;  // Entry, dispatch and exit.
 constexpr int kListItems = 130;  // For 32 slabs.
 constexpr int kWriteRows = 200;  // For two tiles.
 constexpr int kStageSlab = 110;  // And as many again for a gate.
-constexpr int kChoose = 400;
+constexpr int kChoose = 600;
 
 // A batch's kernels.
 constexpr int kBatchWarps = 8;  // Of a block, which share the staging of their inputs.
@@ -48,7 +48,7 @@ constexpr int kExpertWarp = 350;
 constexpr int kDeltaDecodeWarp = 847;
 constexpr int kDeltaPrefillChunk = 9 * 568 + 16 * 63 + 8 * 16 * 123;  // A block: 32 rows, 16 tokens.
 constexpr int kPrepareHead = 770;
-constexpr int kJoinWarp = 603;
+constexpr int kJoinWarp = 623;
 
 constexpr double kFloat = sizeof(float);
 

@@ -100,7 +100,7 @@ def real_model():
 
     `weights=False` leaves the weights out. With `optional=True`, even CI may go without the model.
     """
-    import huggingface_hub
+    import huggingface_hub.constants
 
     def download(name, endings):
         # File by file, since a snapshot needs the commit's list, which some mirrors lack.
