@@ -12,6 +12,7 @@
 #include "models/formats/hf_tensors.h"
 #include "models/formats/hf_tokenizer.h"
 #include "models/formats/hub/hub.h"
+#include "models/formats/safetensors.h"
 #include "models/quoted.h"
 
 namespace tandem {
@@ -38,8 +39,12 @@ absl::Status CheckNotALinkToNothing(const fs::path& path) {
                                           ", which is missing; restore that, or copy with 'cp -L'"));
 }
 
-// Some publishers cut a large file into NAME.part1of2 and so on, which are no shards.
-absl::Status ExplainPiece(const std::string& path, const absl::Status& failure) {
+// A likelier cause of a reader's failure, or else that failure.
+absl::Status ExplainFailure(const std::string& path, const absl::Status& failure) {
+  for (const char* file : {"config.json", kSafetensorsFile, kSafetensorsIndex, "tokenizer.json"}) {
+    RETURN_IF_ERROR(CheckNotALinkToNothing(fs::path(path) / file));
+  }
+  // Some publishers cut a large file into NAME.part1of2 and so on, which are no shards.
   const size_t suffix = path.rfind(".gguf.part");
   if (suffix == std::string::npos || !absl::StrContains(path.substr(suffix), "of")) return failure;
   const std::string whole = path.substr(0, suffix) + ".gguf";
@@ -69,9 +74,6 @@ absl::Status ExplainFolderWithoutConfig(const std::string& folder) {
 }
 
 absl::StatusOr<Checkpoint> ReadHfFolder(const std::string& folder) {
-  for (const char* file :
-       {"config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"})
-    RETURN_IF_ERROR(CheckNotALinkToNothing(fs::path(folder) / file));
   if (std::error_code ignored; !fs::exists(folder + "/config.json", ignored))
     return ExplainFolderWithoutConfig(folder);
   ASSIGN_OR_RETURN(HfConfig config, ReadHfConfig(folder));
@@ -105,7 +107,7 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progre
   }
   absl::StatusOr<Checkpoint> checkpoint =
       fs::is_directory(path, ignored) ? ReadHfFolder(path) : ReadGguf(path);
-  if (path == model && !checkpoint.ok()) return ExplainPiece(path, checkpoint.status());
+  if (path == model && !checkpoint.ok()) return ExplainFailure(path, checkpoint.status());
   if (!absl::IsDataLoss(checkpoint.status())) return checkpoint;
   // The hub is not asked about a cached model, so running the command again would change nothing.
   return absl::DataLossError(absl::StrCat(checkpoint.status().message(), ", after deleting ",

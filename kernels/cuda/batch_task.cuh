@@ -77,7 +77,7 @@ struct Task {
   Share share;
   Team team;
   Readers readers;
-  const std::byte* weights;  // Of the block's first tile.
+  const std::byte* weights;  // Of the whole part.
   int first_tile;            // Within the share.
   int first_slab, end_slab;
   int pair;

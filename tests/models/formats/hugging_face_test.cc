@@ -161,6 +161,13 @@ TEST_F(FolderTest, RefusesDamagedWeights) {
   EXPECT_THAT(ErrorOf(Open()), HasSubstr("o_proj.bias', which is no part"));
 }
 
+TEST_F(FolderTest, ALinkToNothingMattersOnlyIfItIsNeeded) {
+  std::filesystem::create_symlink("absent", Path("model.safetensors.index.json"));
+  ASSERT_OK(Open().status());
+  std::filesystem::remove(Path("model.safetensors"));
+  EXPECT_THAT(ErrorOf(Open()), HasSubstr("index.json is a link to"));
+}
+
 TEST_F(FolderTest, FollowsTheIndexOfShards) {
   std::filesystem::rename(Path("model.safetensors"), Path("one"));
   Save("model.safetensors.index.json", R"({"weight_map": {"a": "one", "b": "two"}})");
