@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/cuda/profiler_range.h"
@@ -23,6 +24,9 @@ Executor::Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& 
       index_(index),
       backend_(backend),
       recorder_(backend),
+      cpu_stalls_(backend.info().kind == DieKind::kCpu
+                      ? DescribeCpuStalls(static_cast<int>(spec.layers.size()))
+                      : std::vector<std::string>()),
       embedding_scratch_(spec.embedding.row_bytes()) {}
 
 absl::Status Executor::Allocate(const Regions<size_t>& bytes, size_t paged_bytes) {
@@ -158,6 +162,7 @@ absl::Status Executor::Enqueue(absl::Span<const Op> ops, size_t first, Step step
   const Op* held = nullptr;  // A product whose all-reduce comes next.
   for (size_t i = 0; i < ops.size(); ++i) {
     const Op& op = ops[i];
+    GuardOp(first + i);
     if (hooks_.before_op) hooks_.before_op(index_, op, step);
     const auto* sum = std::get_if<AllReduceOp>(&op);
     if (overlaps && sum != nullptr)
@@ -220,8 +225,8 @@ absl::Status Executor::CopyLogits(int first_row, int rows) {
 absl::Status Executor::Run(const Pass& pass) {
   const int rows = static_cast<int>(pass.rows.size());
   const ProfilerRange range(pass.phase == Phase::kPrefill ? "prefill" : "decode");
-  std::optional<Watchdog> watchdog;
-  Guard(watchdog, rows);
+  Guard(pass_watchdog_, rows);
+  const absl::Cleanup unguard = [this] { pass_watchdog_.reset(); };
   in_pass_ = true;
   rows_ = rows;
   FillInput(pass);
@@ -270,9 +275,16 @@ absl::Duration Executor::Limit(int rows) const {
 }
 
 // A call into the driver can block beyond any deadline, as when its queue fills up behind a stuck kernel.
+// So can a CPU die that touches a page on a disk that has gone.
 void Executor::Guard(std::optional<Watchdog>& watchdog, int rows) const {
-  if (backend_.info().kind == DieKind::kCpu) return;
-  watchdog.emplace(hooks_.driver_patience + 2 * Limit(rows), backend_.info().name, Watchdog::kDriverHung);
+  watchdog.emplace(hooks_.driver_patience + 2 * Limit(rows), backend_.info().name,
+                   cpu_stalls_.empty() ? Watchdog::kDriverHung : kCpuStalled);
+}
+
+// A CPU die does each op as it is queued. Its pass may take any time, so long as the ops keep ending.
+void Executor::GuardOp(size_t index) {
+  if (cpu_stalls_.empty() || !pass_watchdog_) return;
+  pass_watchdog_->Renew(cpu_stalls_[recorder_.itinerary().ops[index].layer - kNoLayer]);
 }
 
 absl::Status Executor::Finish(int rows) {

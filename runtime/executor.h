@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -91,6 +92,7 @@ class Executor {
   Backend& backend() const { return backend_; }
   Recorder& recorder() { return recorder_; }
   bool times_out() const { return transport_ == nullptr || transport_->times_out(); }
+  bool in_pass() const { return in_pass_; }
   int index() const { return index_; }
 
  private:
@@ -116,6 +118,7 @@ class Executor {
   absl::Status CopyLogits(int first_row, int rows);
   absl::Duration Limit(int rows) const;
   void Guard(std::optional<Watchdog>& watchdog, int rows) const;
+  void GuardOp(size_t index);
 
   const ModelSpec& spec_;
   const RunConfig& config_;
@@ -133,6 +136,9 @@ class Executor {
   std::atomic<uint64_t> passes_ = 0;  // Finished. All dies run the same ones.
   std::atomic<bool> aborted_ = false;
   Signal changed_;
+
+  const std::vector<std::string> cpu_stalls_;  // Empty for a GPU die.
+  std::optional<Watchdog> pass_watchdog_;
 
   bool in_pass_ = false;
   int rows_ = 1;  // Of the last pass.

@@ -40,6 +40,7 @@ Itinerary MakeItinerary(absl::Span<const Op> ops, absl::Span<const Label> labels
   for (const Op& op : ops) {
     Itinerary::OpMarks& marks = itinerary.ops.emplace_back();
     Leg leg = {*next_label++};
+    marks.layer = leg.label.layer;
     if (IsExchange(op)) {
       leg = ExchangeLeg(op, leg.label, first_of_group);
     } else if (timing == Timing::kByOps) {

@@ -28,6 +28,7 @@ struct Itinerary {
   struct OpMarks {
     int before = kNoMark;  // To be stamped before the op.
     int own = kNoMark;     // The first of the two that the op writes itself.
+    int layer = kNoLayer;
   };
 
   std::vector<Leg> legs;

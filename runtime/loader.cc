@@ -54,6 +54,10 @@ std::vector<float> GatherFloats(const Tensor& tensor, const Shard& shard) {
   return values;
 }
 
+Watchdog GuardLoading(const Tensor& tensor) {
+  return {absl::Minutes(20), tensor.name, "loading has stalled; check the disk, dmesg and nvidia-smi"};
+}
+
 }  // namespace
 
 size_t BytesToLoad(const Program& program) {
@@ -66,8 +70,7 @@ absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend&
                          absl::FunctionRef<void(size_t bytes)> loaded) {
   for (const WeightLoad& load : program.loads) {
     const Weight& weight = spec.weights[load.weight];
-    const Watchdog watchdog(absl::Minutes(20), weight.tensor.name,
-                            "loading has stalled; check the disk, dmesg and nvidia-smi");
+    const Watchdog watchdog = GuardLoading(weight.tensor);
     if (weight.is_matrix) {
       RETURN_IF_ERROR(backend.LoadMatrix(load.destination, [&](int64_t first, int64_t count, uint8_t* out) {
         GatherRows(weight.tensor, load.shard, first, count, out);
@@ -85,6 +88,7 @@ absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend&
 }
 
 void PageIn(const Tensor& tensor) {
+  const Watchdog watchdog = GuardLoading(tensor);
   std::vector<uint8_t> scratch(tensor.row_bytes());
   for (int64_t row = 0; row < tensor.rows; ++row) {
     const volatile uint8_t* bytes = tensor.row(row, scratch.data());

@@ -9,14 +9,12 @@
 namespace tandem {
 namespace {
 
-std::string Place(const Leg& leg) {
-  return leg.label.layer == kNoLayer ? "the head" : absl::StrCat("layer ", leg.label.layer);
-}
+std::string Place(int layer) { return layer == kNoLayer ? "the head" : absl::StrCat("layer ", layer); }
 
 std::string Barrier(const Leg& leg) {
   return absl::StrCat("barrier ", leg.barrier,
-                      leg.label.kind == OpKind::kAllReduce ? " (a sum of " : " (a message of ", Place(leg),
-                      ")");
+                      leg.label.kind == OpKind::kAllReduce ? " (a sum of " : " (a message of ",
+                      Place(leg.label.layer), ")");
 }
 
 const Leg* LegOf(const Whereabouts& die) {
@@ -61,9 +59,17 @@ std::string DescribeStall(absl::Span<const Whereabouts> dies, int group_size) {
   for (const Whereabouts& die : dies) {
     const Leg* leg = LegOf(die);
     if (leg == nullptr) continue;
-    return absl::StrCat(die.name, " did not get past ", leg->is_exchange() ? Barrier(*leg) : Place(*leg));
+    return absl::StrCat(die.name, " did not get past ",
+                        leg->is_exchange() ? Barrier(*leg) : Place(leg->label.layer));
   }
   return "";
+}
+
+std::vector<std::string> DescribeCpuStalls(int layers) {
+  std::vector<std::string> faults;
+  for (int layer = kNoLayer; layer < layers; ++layer)
+    faults.push_back(absl::StrCat("in ", Place(layer), ", ", kCpuStalled));
+  return faults;
 }
 
 }  // namespace tandem

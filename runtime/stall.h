@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "runtime/itinerary.h"
@@ -21,5 +22,11 @@ struct Whereabouts {
 
 // As "NAME did not reach barrier 5 (the all-reduce of layer 2)". Empty if no die's leg is known.
 std::string DescribeStall(absl::Span<const Whereabouts> dies, int group_size);
+
+// Faults for the Watchdog of a CPU die: this one, and the same with its place, at [layer - kNoLayer].
+inline constexpr char kCpuStalled[] =
+    "its work has stalled. If it is only slow, raise --timeout; otherwise check the model's disk and the "
+    "free memory";
+std::vector<std::string> DescribeCpuStalls(int layers);
 
 }  // namespace tandem

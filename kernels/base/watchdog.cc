@@ -34,6 +34,12 @@ class Watchdog::Watcher {
     dogs_.erase(std::find(dogs_.begin(), dogs_.end(), dog));
   }
 
+  void Renew(Watchdog* dog, std::string_view fault) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    dog->ticks_left_ = dog->ticks_;
+    dog->fault_ = fault;
+  }
+
  private:
   Watcher() {
     std::thread([this] {
@@ -57,12 +63,15 @@ class Watchdog::Watcher {
 };
 
 Watchdog::Watchdog(absl::Duration limit, std::string_view who, std::string_view fault)
-    : ticks_left_(static_cast<int>(std::min<int64_t>(limit / kTick + 1, std::numeric_limits<int>::max()))),
+    : ticks_(static_cast<int>(std::min<int64_t>(limit / kTick + 1, std::numeric_limits<int>::max()))),
+      ticks_left_(ticks_),
       who_(who),
       fault_(fault) {
   Watcher::Get().Add(this);
 }
 
 Watchdog::~Watchdog() { Watcher::Get().Remove(this); }
+
+void Watchdog::Renew(std::string_view fault) { Watcher::Get().Renew(this, fault); }
 
 }  // namespace tandem

@@ -16,12 +16,16 @@ class Watchdog {
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
+  // Starts the limit afresh, for the next stretch of work.
+  void Renew(std::string_view fault);
+
   static constexpr std::string_view kDriverHung =
       "the driver does not answer; look for errors in dmesg and nvidia-smi";
 
  private:
   class Watcher;
 
+  const int ticks_;
   int ticks_left_;
   std::string_view who_;
   std::string_view fault_;

@@ -339,6 +339,21 @@ TEST_F(TwoDevicesTest, RecordingKeepsEveryRule) {
   }
 }
 
+TEST_F(TwoDevicesTest, AStalledDieThatNoneWaitsForIsNamed) {
+  const std::string flags = "scheme=single graphs=off timeout=1";
+  for (const Recording recording : {Recording::kOff, Recording::kOn}) {
+    recording_ = recording;
+    sabotage_ = {};
+    driver_patience_ = Hooks().driver_patience;
+    ASSERT_OK(Run(flags));
+    sabotage_.endless_launch = machine_->Calls("cudaLaunchKernel") + machine_->Calls("cudaLaunchKernelExC");
+    driver_patience_ = absl::Seconds(3);
+    EXPECT_THAT(ErrorOf(Live(flags)),
+                AllOf(HasSubstr("(cuda:1)"), HasSubstr("--timeout"),
+                      HasSubstr(recording == Recording::kOn ? "did not get past layer" : "With a report")));
+  }
+}
+
 TEST_F(TwoDevicesTest, ADriverThatHangsEndsTheProcessWithStatusOne) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const std::string flags = "scheme=tp comm=peer graphs=off";

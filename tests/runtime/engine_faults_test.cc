@@ -174,6 +174,39 @@ TEST(PipelineTest, AFailingStageReleasesThoseThatHaveNotBegun) {
   EXPECT_THAT(ErrorOf(status), HasSubstr("die 1 stopped"));
 }
 
+// Runs a prompt on CPU dies, of which the last sleeps for `nap` before each op that `is_slow`.
+absl::Status RunNapping(const std::string& flags, std::chrono::milliseconds nap,
+                        const std::function<bool(const Op&)>& is_slow) {
+  const RunConfig config = ConfigOf("ctx=8 timeout=1 " + flags);
+  Hooks hooks;
+  hooks.driver_patience = absl::ZeroDuration();
+  hooks.before_op = [&](int die, const Op& op, const Step& /*step*/) {
+    if (die == DieCount(config.dies) - 1 && is_slow(op)) std::this_thread::sleep_for(nap);
+  };
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   Engine::Create(CheckpointOf(EngineCaseNamed("qwen3_five_heads")), config, {}, hooks));
+  return engine->Prefill(0, {1, 2, 3}, 1).status();
+}
+
+template <typename Kind>
+bool Is(const Op& op) {
+  return std::holds_alternative<Kind>(op);
+}
+
+TEST(CpuStallDeathTest, ADieThatNoneWaitsForEndsTheProcessWithItsLayer) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  constexpr std::chrono::minutes kLong(1);
+  EXPECT_EXIT(RunNapping("dies=cpu:2 scheme=layer layer-split=2,1", kLong, Is<AttentionOp>).IgnoreError(),
+              testing::ExitedWithCode(1), "error: CPU die 1 .*: in layer 2, its work has stalled.*--timeout");
+  EXPECT_EXIT(RunNapping("dies=cpu:1", kLong, Is<CandidatesOp>).IgnoreError(), testing::ExitedWithCode(1),
+              "error: CPU die 0 .*: in the head, its work has stalled");
+}
+
+// Three layers outlast the limit of 4 s, which none of their ops comes near.
+TEST(CpuStallTest, ASlowPassIsNoStall) {
+  EXPECT_OK(RunNapping("dies=cpu:1", std::chrono::milliseconds(1600), Is<AttentionOp>));
+}
+
 class AutoCommTest : public LinkFaultTest {};
 INSTANTIATE_TEST_SUITE_P(All, AutoCommTest, testing::ValuesIn(SupportedVariants([](const Variant& variant) {
                            return IsUsual(variant) && variant.gpus > 0 &&

@@ -57,6 +57,7 @@ struct Sabotage {
   int failed_launch = 0;
   int hung_launch = 0;                  // From it on, the driver answers no thread.
   std::string_view hung_function = {};  // Likewise, from its first call on.
+  int endless_launch = 0;               // From it on, no stream is ever seen to finish.
   bool nccl_refuses_capture = false;
 };
 
