@@ -105,6 +105,7 @@ class TwoDevicesTest : public testing::Test {
 
   std::optional<fake::Machine> machine_;
   fake::Sabotage sabotage_;
+  bool last_token_stalls_ = false;
   Recording recording_ = Recording::kOff;
   absl::Duration driver_patience_ = Hooks().driver_patience;
   std::ostringstream log_;
@@ -134,6 +135,7 @@ class TwoDevicesTest : public testing::Test {
       RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{1, 6}, {0, 7}}, candidates).status(); }));
     }
     const int launches = machine_->Launches(1);
+    if (last_token_stalls_) machine_->StallNextLaunch();
     RETURN_IF_ERROR(OnNewThread([&] { return engine.Decode({{0, 5}}, 1).status(); }));
     token_launches_ = machine_->Launches(1) - launches;
     late_allocations_ = machine_->Allocations() - early_allocations;
@@ -340,15 +342,10 @@ TEST_F(TwoDevicesTest, RecordingKeepsEveryRule) {
 }
 
 TEST_F(TwoDevicesTest, AStalledDieThatNoneWaitsForIsNamed) {
-  const std::string flags = "scheme=single graphs=off timeout=1";
+  last_token_stalls_ = true;
   for (const Recording recording : {Recording::kOff, Recording::kOn}) {
     recording_ = recording;
-    sabotage_ = {};
-    driver_patience_ = Hooks().driver_patience;
-    ASSERT_OK(Run(flags));
-    sabotage_.endless_launch = machine_->Calls("cudaLaunchKernel") + machine_->Calls("cudaLaunchKernelExC");
-    driver_patience_ = absl::Seconds(3);
-    EXPECT_THAT(ErrorOf(Live(flags)),
+    EXPECT_THAT(ErrorOf(Live("scheme=single graphs=off timeout=1")),
                 AllOf(HasSubstr("(cuda:1)"), HasSubstr("--timeout"),
                       HasSubstr(recording == Recording::kOn ? "did not get past layer" : "With a report")));
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/base/arithmetic.h"
 #include "tests/cuda/fake/cubin.h"
@@ -99,7 +100,9 @@ cudaError_t Launch(Call& call, const void* function, const Configuration& launch
       if (CanBePointer(reinterpret_cast<uintptr_t>(word))) work.ranges.push_back({word, 0});
     }
   }
-  return call.Queue(call.UseStream(launch.stream), std::move(work));
+  Stream& stream = call.UseStream(launch.stream);
+  if (std::exchange(state.stall_next_launch, false)) stream.stalled = true;
+  return call.Queue(stream, std::move(work));
 }
 
 }  // namespace

@@ -142,6 +142,7 @@ int Machine::Launches(int device) const { return Call("").state().devices.at(dev
 std::vector<std::string> Machine::FirstLaunches(int device) const {
   return Call("").state().devices.at(device).first_launches;
 }
+void Machine::StallNextLaunch() { Call("").state().stall_next_launch = true; }
 int Machine::LostCopies() const { return Call("").state().lost_copies; }
 bool Machine::HasContext(int device) const { return Call("").state().devices.at(device).has_context; }
 size_t Machine::AllocatedBytes(int device) const { return Call("").state().devices.at(device).allocated; }

@@ -57,7 +57,6 @@ struct Sabotage {
   int failed_launch = 0;
   int hung_launch = 0;                  // From it on, the driver answers no thread.
   std::string_view hung_function = {};  // Likewise, from its first call on.
-  int endless_launch = 0;               // From it on, no stream is ever seen to finish.
   bool nccl_refuses_capture = false;
 };
 
@@ -75,6 +74,9 @@ class Machine {
 
   // The same, after adding whatever is still allocated, enabled or unmatched.
   std::vector<Violation> Shutdown();
+
+  // The stream of the next kernel is never seen to finish. The others go on.
+  void StallNextLaunch();
 
   int Calls(const std::string& function) const;
   int Launches(int device) const;                            // Of kernels, in graphs too.

@@ -57,6 +57,7 @@ struct Stream : Handle {
   Clock clock;  // What its next work comes after.
   uint64_t finished = 0;
   bool polled = false;
+  bool stalled = false;
   std::shared_ptr<Capture> capture;
 };
 
@@ -118,6 +119,7 @@ struct State {
   int lost_copies = 0;
   int allocations = 0;
   int launch_calls = 0;
+  bool stall_next_launch = false;
 
   // The devices that have each attribute of a kernel, and each constant of a module.
   std::map<const void*, std::map<std::string, std::set<int>>> settings;

@@ -55,8 +55,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamQuery(cudaStream_t opaque) {
   Call call(__func__);
   Stream& stream = StreamToAwait(call, opaque);
-  const int endless = call.state().sabotage.endless_launch;
-  if (endless > 0 && call.state().launch_calls >= endless) return cudaErrorNotReady;
+  if (stream.stalled) return cudaErrorNotReady;
   if (FirstUnfinished(stream.clock) != nullptr && !std::exchange(stream.polled, true)) {
     return cudaErrorNotReady;
   }
