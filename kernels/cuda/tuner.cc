@@ -12,7 +12,7 @@ namespace tandem::cuda {
 namespace {
 
 constexpr absl::Duration kBudget = absl::Seconds(4);
-constexpr double kLeastGain = 0.002;  // Of a step. Less is noise.
+constexpr double kLeastGain = 0.001;  // Of a step. Less is noise.
 
 std::string Describe(const Matrix& matrix) {
   return absl::StrCat(" ", std::string(InfoOf(matrix.type).name), ":", matrix.rows_in_range(), "x",
@@ -44,7 +44,7 @@ absl::StatusOr<absl::Duration> TimeStep(Backend& die, absl::Span<const Op> ops, 
   ASSIGN_OR_RETURN(const std::unique_ptr<Graph> graph, die.Capture(enqueue));
   const absl::Time first = absl::Now();
   absl::Duration best = absl::InfiniteDuration();
-  for (int run = 0; run < 3 || absl::Now() - first < absl::Milliseconds(10); ++run) {
+  for (int run = 0; run < 3 || absl::Now() - first < absl::Milliseconds(6); ++run) {
     const absl::Time start = absl::Now();
     RETURN_IF_ERROR(graph->Launch());
     RETURN_IF_ERROR(die.Finish([&] {
@@ -106,22 +106,28 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
   RETURN_IF_ERROR(TimeStep(die, ops, step).status());  // An idle card raises its clocks only under load.
   ASSIGN_OR_RETURN(const absl::Duration untuned, TimeStep(die, ops, step));
   absl::Duration best = untuned;
-  size_t done = 0;
-  for (; done < open.size() && absl::Now() - start + 3 * best * open[done].choices < kBudget; ++done) {
-    int& choice = chosen_[open[done].name];
-    int winner = 0;
-    for (choice = 0; choice < open[done].choices; ++choice) {
+  // A kind's best shape depends on its neighbours', so they take turns until none gains, or time is up.
+  size_t turns = 0;
+  for (size_t since_gain = 0; since_gain < open.size(); ++turns, ++since_gain) {
+    const Kind& kind = open[turns % open.size()];
+    if (absl::Now() - start + 3 * best * kind.choices >= kBudget) break;
+    int& choice = chosen_[kind.name];
+    const int holder = choice;
+    int winner = holder;
+    for (int step_on = 0; step_on < kind.choices; ++step_on) {
+      choice = (holder + step_on) % kind.choices;
       ASSIGN_OR_RETURN(const absl::Duration time, TimeStep(die, ops, step));
-      if (choice > 0 && time > best * (1 - kLeastGain)) continue;
+      if (choice != holder && time > best * (1 - kLeastGain)) continue;
       best = time;
       winner = choice;
     }
-    known[key(open[done].name)] = choice = winner;
+    known[key(kind.name)] = choice = winner;
+    if (winner != holder) since_gain = 0;
   }
   spdlog::info(
       "{}: timed the launch shapes of {} of {} kinds of op in {:.1f} s; a step by itself went from {:.2f} to "
       "{:.2f} ms",
-      die.info().name, done, open.size(), absl::ToDoubleSeconds(absl::Now() - start),
+      die.info().name, std::min(turns, open.size()), open.size(), absl::ToDoubleSeconds(absl::Now() - start),
       absl::ToDoubleMilliseconds(untuned), absl::ToDoubleMilliseconds(best));
   return absl::OkStatus();
 }
