@@ -35,9 +35,11 @@ struct Problem {
   }
 
   // `query` is row * heads + head.
-  TANDEM_DEVICE float Gate(size_t query, int dim) const {
-    return op.gated ? Sigmoid(op.q[(2 * query + 1) * op.head_dim + dim]) : 1;
+  TANDEM_DEVICE float GateLogit(size_t query, int dim) const {
+    return op.gated ? op.q[(2 * query + 1) * op.head_dim + dim] : 0;
   }
+
+  TANDEM_DEVICE float Gate(float logit) const { return op.gated ? Sigmoid(logit) : 1; }
 };
 
 // The cosine and sine. Angles reach hundreds of thousands of radians, so whole turns are taken off in double.
@@ -110,15 +112,24 @@ __global__ void __launch_bounds__(kWarps* kWarp) Prepare(Problem problem) {
 
   const float scale = norm != nullptr ? RmsScale(squares, dims, op.eps) : 1;
 #pragma unroll
-  for (int i = 0; i < kMaxHeadDim / kWarp; ++i) {
+  for (int i = 0; i < kPerLane; ++i) inputs[i] = x[i * kWarp + LaneId()] * scale;
+  if (is_query) {  // Scores come out as powers of two.
+    const float to_score = rsqrtf(static_cast<float>(dims)) * static_cast<float>(M_LOG2E);
+    float* out = problem.scratch.queries + offset + LaneId();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (i * kWarp + LaneId() < dims) out[i * kWarp] = inputs[i] * to_score;
+    }
+    return;
+  }
+  const Cache key_rows(op, op.k_cache, info.sequence, head - op.heads);
+  const Cache value_rows(op, op.v_cache, info.sequence, head - op.heads);
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
     const int dim = i * kWarp + LaneId();
-    if (dim >= dims) break;
-    if (is_query) {  // Scores come out as powers of two.
-      problem.scratch.queries[offset + dim] =
-          x[dim] * scale * (rsqrtf(static_cast<float>(dims)) * static_cast<float>(M_LOG2E));
-    } else {
-      Cache(op, op.k_cache, info.sequence, head - op.heads).Store(info.position, dim, x[dim] * scale);
-      Cache(op, op.v_cache, info.sequence, head - op.heads).Store(info.position, dim, values[i]);
+    if (dim < dims) {
+      key_rows.Store(info.position, dim, inputs[i]);
+      value_rows.Store(info.position, dim, values[i]);
     }
   }
 }
@@ -142,7 +153,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
   const int run = static_cast<int>(blockIdx.z);
   const int first_head = max(0, kv_head * op.group_size - op.group_offset);
   const int heads = min(op.heads, (kv_head + 1) * op.group_size - op.group_offset) - first_head;
-  const int item = static_cast<int>(blockIdx.x) * kWarps + WarpId();
+  const int item = static_cast<int>(blockIdx.x) * kWarps + __shfl_sync(kAllLanes, WarpId(), 0);
   const int split = item % problem.splits;
   // The last queries have the most keys, so they start first.
   const int group = CeilDiv(problem.run_rows * heads, kQueries) - 1 - item / problem.splits;
@@ -168,15 +179,19 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
     PrefetchToL2(key_rows.Address(key, first_dim));
     PrefetchToL2(value_rows.Address(key, first_dim));
   }
+  const float* sources[kQueries];
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) {
+    const size_t query = __shfl_sync(kAllLanes, my_query, q * kKeys);
+    sources[q] = problem.scratch.queries + query * op.head_dim + first_dim;
+  }
   AwaitPrevious();  // The first split of every query gets here, so the kernel cannot end before the previous
                     // one.
 
   float queries[kQueries][kDims];
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
-    const size_t query = __shfl_sync(kAllLanes, my_query, q * kKeys);
-    const auto slice = *reinterpret_cast<const Slice<float, kDims>*>(problem.scratch.queries +
-                                                                     query * op.head_dim + first_dim);
+    const auto slice = *reinterpret_cast<const Slice<float, kDims>*>(sources[q]);
 #pragma unroll
     for (int d = 0; d < kDims; ++d) queries[q][d] = has_dims ? slice[d] : 0;
   }
@@ -239,25 +254,28 @@ __global__ void __launch_bounds__(kWarps* kWarp) Attend(Problem problem) {
   total = WarpSum(total, kKeys);
   if (problem.splits > 1) {
     reinterpret_cast<float2*>(problem.scratch.stats)[my_query * problem.splits + split] = {top, total};
+    const int my_offset = (my_query * problem.splits + split) * op.head_dim;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      float* out = problem.scratch.sums + (__shfl_sync(kAllLanes, my_offset, q * kKeys) + first_dim);
+      Slice<float, kDims> slice;
+#pragma unroll
+      for (int d = 0; d < kDims; ++d) slice.elements[d] = sums[q][d];
+      if (q < count && has_dims) *reinterpret_cast<Slice<float, kDims>*>(out) = slice;
+    }
+    return;
   }
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
     const size_t query = __shfl_sync(kAllLanes, my_query, q * kKeys);
     const float scale = __fdividef(1, __shfl_sync(kAllLanes, total, q * kKeys));
     if (q >= count || !has_dims) continue;
-    if (problem.splits > 1) {
-      Slice<float, kDims> slice;
 #pragma unroll
-      for (int d = 0; d < kDims; ++d) slice.elements[d] = sums[q][d];
-      *reinterpret_cast<Slice<float, kDims>*>(
-          problem.scratch.sums + (query * problem.splits + split) * op.head_dim + first_dim) = slice;
-    } else {
-#pragma unroll
-      for (int d = 0; d < kDims; ++d)
-        op.out[query * op.head_dim + first_dim + d] = sums[q][d] * scale * problem.Gate(query, first_dim + d);
-    }
+    for (int d = 0; d < kDims; ++d)
+      op.out[query * op.head_dim + first_dim + d] =
+          sums[q][d] * scale * problem.Gate(problem.GateLogit(query, first_dim + d));
   }
-  if (problem.splits == 1) NoteEnd(problem.times);
+  NoteEnd(problem.times);
 }
 
 struct Partial {
@@ -292,7 +310,7 @@ __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
   const int length = problem.Length(static_cast<int>(blockIdx.x) / op.heads / problem.run_rows);
   const int splits = CeilDiv(length, problem.SplitKeys(length));
   AwaitPrevious();
-  const float gate = problem.Gate(query, dim);
+  const float gate_logit = problem.GateLogit(query, dim);  // Its sigmoid would hold up the other loads.
   Partial joined;
 #pragma unroll 1
   for (int first = WarpId(); first < splits; first += WarpCount() * kAtOnce) {
@@ -320,7 +338,7 @@ __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
       parts[warp] = {partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]};
   }
   joined = Joined(parts);
-  op.out[query * op.head_dim + dim] = __fdividef(joined.sum, joined.total) * gate;
+  op.out[query * op.head_dim + dim] = __fdividef(joined.sum, joined.total) * problem.Gate(gate_logit);
   NoteEnd(problem.times);
 }
 

@@ -17,6 +17,23 @@ struct Stretch {
   float* sums;          // Likewise, kSlabRows each.
 };
 
+// For a single reader.
+template <typename Format>
+TANDEM_DEVICE void MultiplyStretchOnce(const Stretch& stretch, const uint32_t* table) {
+  HeldSlab<Format> held(Seat().lane, table);
+  const std::byte* weights = stretch.weights;
+  const float* x = stretch.staged + held.first_col();
+  float* sums = stretch.sums + held.row();
+#pragma unroll 1
+  for (int left = stretch.slabs; left > 0; --left) {
+    held.Load(weights, 0);
+    held.template Multiply<1>(x, [&](int, float sum) { *sums = sum; });
+    weights += SlabBytes(Format::Source::kType);
+    x += kSlabPitch;
+    sums += kSlabRows;
+  }
+}
+
 // In float32, kGroup readers at a time.
 template <int kGroup, typename Format>
 TANDEM_DEVICE void MultiplyStretch(const Stretch& stretch, const uint32_t* table) {
@@ -41,7 +58,7 @@ TANDEM_DEVICE void MultiplyStretch(const Stretch& stretch, const uint32_t* table
       // place.
 #pragma unroll 1
       while (left >= kGroup - 1) {
-        MarkLoop<kGroup, Format::Source::kType>();
+        if constexpr (Format::kQuantized) MarkLoop<kGroup, Format::Source::kType>();
         multiply(std::integral_constant<int, kGroup>());
       }
     }
@@ -62,7 +79,7 @@ TANDEM_DEVICE void MultiplyStretchOnTensorCores(const Stretch& stretch, const ui
        first = min(first + kTensorInputs, end)) {
     if (first == end) {
       weights.Load(next, lane);
-      next += stretch.slab_stride;
+      next += SlabBytes(Format::Source::kType);
       end += stretch.readers;
     }
     const float* x = stretch.staged + min(first + lane / 4, end - 1) * kSlabPitch + lane % 4 * kLanePitch;

@@ -16,6 +16,7 @@ struct Share {
   int first_adder;  // They go by run of rows, then by row of `planes`.
   int first_tile, tiles, runs;
   int cuts, cut_slabs;
+  int run_tiles;  // A multiple of kWarps, which is more only if the block does not finish.
   bool finishes;  // A block has whole rows, and so needs no planes and no adders.
   int first_row, end_row, adder_runs;
   int plane_floats;
@@ -25,6 +26,7 @@ struct Share {
 struct Plan {
   Share shares[kMaxParts];
   int share_count;
+  bool has_choices;    // From the start, and not only once the previous kernel has ended.
   float* squares;      // [row][slab], for the adders.
   OpTimes* end_times;  // If there are none.
 };
@@ -78,7 +80,7 @@ struct Task {
   Team team;
   Readers readers;
   const std::byte* weights;  // Of the whole part.
-  int first_tile;            // Within the share.
+  int first_tile, end_tile;  // Within the share.
   int first_slab, end_slab;
   int pair;
   int row_pitch, slab_stride;
@@ -90,7 +92,8 @@ struct Task {
     const int member = static_cast<int>(blockIdx.x) - found.first_block;
     share = found;
     team = its_team;
-    first_tile = member % found.runs * kWarps;
+    first_tile = member % found.runs * found.run_tiles;
+    end_tile = min(first_tile + found.run_tiles, found.tiles);
     first_slab = member / found.runs % found.cuts * found.cut_slabs;
     end_slab = min(first_slab + found.cut_slabs, part.slabs);
     pair = member / found.runs / found.cuts;
@@ -99,31 +102,38 @@ struct Task {
     weights = part.data;
   }
 
-  // The rest are for the calling warp's tile.
-  TANDEM_DEVICE bool HasTile() const { return first_tile + Seat().warp < share.tiles; }
-  TANDEM_DEVICE int FirstRow() const {
-    return (share.first_tile + first_tile + Seat().warp) << team.tile_shift;
-  }
-  TANDEM_DEVICE const std::byte* Weights(int slab) const {
-    return weights + readers.expert_offset + static_cast<size_t>(FirstRow()) * row_pitch + slab * slab_stride;
+  TANDEM_DEVICE int FirstRow(int tile) const { return (share.first_tile + tile) << team.tile_shift; }
+  TANDEM_DEVICE const std::byte* Weights(int tile, int slab) const {
+    return weights + readers.expert_offset + static_cast<size_t>(FirstRow(tile)) * row_pitch +
+           slab * slab_stride;
   }
 
+  // The rest are for a whole warp, whose tiles lie kWarps apart.
+  TANDEM_DEVICE int OwnTile() const { return first_tile + Seat().warp; }
+
   TANDEM_DEVICE void Prefetch(int slabs) const {
-    if (HasTile() && LaneId() < (team.quantized ? 1 : kPlainRows))
-      PrefetchToL2(Weights(first_slab) + LaneId() * row_pitch,
+    const int tile = OwnTile() + LaneId() / kPlainRows * kWarps;
+    const int row = LaneId() % kPlainRows;
+    if (tile < end_tile && (row == 0 || !team.quantized))
+      PrefetchToL2(Weights(tile, first_slab) + row * row_pitch,
                    min(slabs, end_slab - first_slab) * slab_stride);
   }
 
-  // Calls visit(reader, row of the tile, row of the matrix), each in one lane.
-  template <typename Visit>
-  TANDEM_DEVICE void ForEachResult(Visit visit) const {
+  // Calls visit(index, row of the tile, row of the matrix) once for each of `count` indexes and each row.
+  template <int kAtOnce = 1, typename Visit>
+  TANDEM_DEVICE void ForEachResult(int tile, int count, Visit visit) const {
     const int lane = Seat().lane;
-    const int row = lane & ((1 << team.tile_shift) - 1);
-    const int matrix_row = FirstRow() + row;
+    const int shift = team.tile_shift;
+    const int row = lane & ((1 << shift) - 1);
+    const int matrix_row = FirstRow(tile) + row;
     if (matrix_row >= share.end_row) return;
 #pragma unroll 1
-    for (int reader = lane >> team.tile_shift; reader < readers.count; reader += kWarp >> team.tile_shift)
-      visit(reader, row, matrix_row);
+    for (int first = lane >> shift; first < count; first += kAtOnce * kWarp >> shift) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const int index = first + (i * kWarp >> shift); index < count) visit(index, row, matrix_row);
+      }
+    }
   }
 };
 

@@ -47,22 +47,97 @@ struct Ranked {
   }
 };
 
+// A lane's eight of the logits that a warp takes at once.
+struct Logits {
+  static constexpr int kPerLane = 8;
+  static constexpr int kPerWarp = kPerLane * kWarp;
+  float values[kPerLane];
+
+  static TANDEM_DEVICE Logits From(float4 low, float4 high) {
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+  TANDEM_DEVICE float Of(int expert) const {
+    float found = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const float value = __shfl_sync(kAllLanes, values[i], expert / kPerLane);
+      found = expert % kPerLane == i ? value : found;
+    }
+    return found;
+  }
+
+  // Zeros past the last expert.
+  static TANDEM_DEVICE Logits Load(const float* logits, int first, int experts) {
+    const int own = first + LaneId() * kPerLane;
+    return From(LoadFour(logits, own, experts), LoadFour(logits, own + 4, experts));
+  }
+};
+
+// Three times as quick, with a warp's maximum in one instruction. An expert's number takes the place of the
+// last eight bits of its key, so this gives up, with a key of 0, if those bits might matter.
+TANDEM_DEVICE Ranked ChooseQuickly([[maybe_unused]] const Logits& logits, [[maybe_unused]] int experts,
+                                   [[maybe_unused]] int used) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kCount = Logits::kPerLane;
+  constexpr uint32_t kNumber = Logits::kPerWarp - 1;
+  const int lane = LaneId();
+  uint32_t keys[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int expert = lane * kCount + i;
+    keys[i] = expert < experts ? (OrderKey(logits.values[i]) & ~kNumber) | expert : 0;
+  }
+  // Batcher's sorting network.
+#pragma unroll
+  for (int sorted = 1; sorted < kCount; sorted *= 2) {
+#pragma unroll
+    for (int distance = sorted; distance > 0; distance /= 2) {
+#pragma unroll
+      for (int i = 0; i + distance < kCount; ++i) {
+        if (((i & distance) != 0) != (distance < sorted) || i / (2 * sorted) != (i + distance) / (2 * sorted))
+          continue;
+        const uint32_t low = min(keys[i], keys[i + distance]);
+        keys[i] = max(keys[i], keys[i + distance]);
+        keys[i + distance] = low;
+      }
+    }
+  }
+  uint32_t own = 0;
+#pragma unroll 3
+  for (int rank = 0; rank <= used; ++rank) {
+    const uint32_t best = __reduce_max_sync(kAllLanes, keys[0]);
+    const bool taken = keys[0] == best;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) keys[i] = !taken ? keys[i] : (i + 1 < kCount ? keys[i + 1] : 0);
+    if (rank == lane) own = best;
+  }
+  const bool is_close = (own ^ __shfl_down_sync(kAllLanes, own, 1)) <= kNumber;
+  const int expert = static_cast<int>(own & kNumber);
+  const uint32_t key = OrderKey(logits.Of(expert));
+  if (!__any_sync(kAllLanes, lane < used && is_close)) return {key, expert};
+#endif
+  return {};
+}
+
 // Lane i below `used` gets the i-th choice; the lower index wins a tie. The list starts as the best of each
 // lane's eight logits, which leaves one or two to insert.
-TANDEM_DEVICE Ranked ChooseExperts(const float* logits, int experts, int used) {
-  constexpr int kPerLane = 8;
+TANDEM_DEVICE Ranked ChooseExperts(const float* all_logits, int experts, int used, bool quickly) {
+  constexpr int kPerLane = Logits::kPerLane;
   Ranked list = {};
 #pragma unroll 1
   for (int first = 0; first < experts; first += kPerLane * kWarp) {
     const int own = first + LaneId() * kPerLane;
-    const float4 low = LoadFour(logits, own, experts);
-    const float4 high = LoadFour(logits, own + 4, experts);
-    const float values[kPerLane] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const Logits logits = Logits::Load(all_logits, first, experts);
+    if (kCanOverlap && quickly && experts <= Logits::kPerWarp) {
+      list = ChooseQuickly(logits, experts, used);
+      if (__any_sync(kAllLanes, list.key != 0)) break;
+    }
     uint32_t keys[kPerLane];
     Ranked best = {};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      keys[i] = own + i < experts ? OrderKey(values[i]) : 0;
+      keys[i] = own + i < experts ? OrderKey(logits.values[i]) : 0;
       if (keys[i] > best.key) best = {keys[i], own + i};
     }
     if (first == 0) list = best.Sorted();

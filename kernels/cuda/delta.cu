@@ -137,21 +137,14 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   const int head = static_cast<int>(blockIdx.y);
   const int first_row = static_cast<int>(blockIdx.x) * rows;
   const int token = static_cast<int>(blockIdx.z);
-  // A step's rows arrive by a copy, which no kernel overlaps.
+  // A step's rows arrive by a copy, which no kernel overlaps. The state and the history are older still.
   const RowInfo info = row_info[token];
   const int slot = info.position % op.taps;
   float* state = HeadState(op, info.sequence, head) + first_row * dims;
   if (prefetches && thread == 0) PrefetchToL2(state, rows * dims * 4);
   Channel channel(op, head, first_row, rows);
-  if (prefetches && channel.present && thread % 8 < op.taps)
-    PrefetchToL2(channel.History(op, info.sequence, thread % 8, 0));
   const float head_decay = __ldg(op.decay + head);
   const float dt_bias = __ldg(op.dt_bias + head);
-  AwaitPrevious();
-  if (!early) LetNextStart();
-  NoteBegin(times);
-
-  const float input = channel.present ? __ldcg(op.qkv + token * op.channels() + channel.index) : 0;
   channel.Recall(op, info, slot);
   const auto load = [&](int row) {
     StateRow loaded;
@@ -159,10 +152,18 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
     return loaded;
   };
   StateRow first = load(thread / kRowLanes);
+  const bool sets_rates = thread == kDecodeThreads - 1;  // It has no channel.
+  const int at = token * op.value_heads + head;
+  const float* source = sets_rates ? op.alpha + at : op.qkv + token * op.channels() + channel.index;
+  AwaitPrevious();
+  const float input = channel.present || sets_rates ? __ldcg(source) : 0;
+  const float beta = sets_rates ? __ldcg(op.beta + at) : 0;
+  if (!early) LetNextStart();
+  NoteBegin(times);
+
   Gates gates = {};
-  if (thread == kDecodeThreads - 1) {  // It has no channel.
-    const int at = token * op.value_heads + head;
-    gates.SetRates(__ldcg(op.alpha + at) + dt_bias, __ldcg(op.beta + at), head_decay);
+  if (sets_rates) {
+    gates.SetRates(input + dt_bias, beta, head_decay);
     rates[0] = gates.decay;
     rates[1] = gates.beta;
   }

@@ -23,7 +23,8 @@ struct Shape {
   size_t shared_bytes;
 };
 
-// Every kernel launched through this must call AwaitPrevious before it touches anything but weights.
+// Every kernel launched through this must call AwaitPrevious before it touches what another kernel of the
+// step may write, except to make a guess that it then checks.
 template <typename... Params, typename... Args>
 void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const Args&... args) {
   if (queue.error != cudaSuccess) return;
@@ -41,6 +42,8 @@ void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const A
   queue.error = cudaGetLastError();
 #endif
   queue.follows_kernel = true;
+  queue.hinted = nullptr;
+  queue.settled = nullptr;
 }
 
 // For the launch bounds of a decode kernel of 512 threads. A block then takes half of a modern
@@ -52,6 +55,13 @@ constexpr int HalfSmBlocks() {
   return 2;
 #endif
 }
+
+// Whether this code is of an architecture that has Queue::dependent_launch.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kCanOverlap = true;
+#else
+constexpr bool kCanOverlap = false;
+#endif
 
 TANDEM_DEVICE void LetNextStart() {
 #if __CUDA_ARCH__ >= 900
@@ -76,13 +86,6 @@ TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_un
 TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
-// The same for 32 bytes that no overlapping kernel writes, into the cache that __ldg reads.
-TANDEM_DEVICE void PrefetchToL1([[maybe_unused]] const float* address) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 #endif
 }
 

@@ -79,6 +79,7 @@ class Die final : public Backend {
   std::optional<ManagedBlock> managed_;  // Set if weights go in unified memory.
   Mailbox mailbox_;
   std::optional<Tuner> tuner_;
+  Memory hints_;
   Memory blas_workspace_;
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<Uploader> uploader_;

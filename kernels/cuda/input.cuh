@@ -15,25 +15,30 @@ TANDEM_DEVICE float4 HeadWeight(Input::Kind kind, const Input& input, int col) {
   return __ldg(reinterpret_cast<const float4*>(input.weight + (col & (input.head_dim - 1))));
 }
 
+// Under kGatedHeadNorm, turns the squares of four columns into those of their head. A whole warp calls this,
+// for adjacent columns.
+template <int kCount>
+TANDEM_DEVICE void SumOverHeads(Input::Kind kind, const Input& input, float (&squares)[kCount]) {
+  if (kind != Input::kGatedHeadNorm) return;
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (float& sum : squares) {
+      const float other = __shfl_xor_sync(kAllLanes, sum, distance);
+      if (distance * 4 < input.head_dim) sum += other;
+    }
+  }
+}
+
 // Four columns of an Input, without kRmsNorm's division, which needs the whole row. `factor` is the gate or,
-// under kRmsNorm, the weight. A whole warp calls this, for adjacent columns.
+// under kRmsNorm, the weight.
 TANDEM_DEVICE float4 ApplyInput(Input::Kind kind, const Input& input, float4 x, float4 factor,
-                                float4 head_weight) {
+                                float4 head_weight, float head_squares) {
   if (kind == Input::kPlain) return x;
   if (kind == Input::kRmsNorm) return x * factor;
   const float4 gated = x * float4{Silu(factor.x), Silu(factor.y), Silu(factor.z), Silu(factor.w)};
   if (kind == Input::kSwiGlu) return gated;
-  const int lanes = input.head_dim >> 2;
-  const float squares = lanes == kWarp ? WarpSum(Dot(x, x)) : WarpSum(Dot(x, x), lanes);
-  return gated * head_weight * RmsScale(squares, input.head_dim, input.eps);
-}
-
-// Brings the norm's weights to the multiprocessor's own cache, since reads of one line by all blocks queue up
-// in the shared one. A whole block calls this, for an input of `cols` columns.
-TANDEM_DEVICE void PrefetchWeights(const Input& input, int cols) {
-  const int floats = input.kind == Input::kRmsNorm ? cols : input.head_dim;
-  const int first = static_cast<int>(threadIdx.x) * 8;
-  if (input.weight != nullptr && first < floats) PrefetchToL1(input.weight + first);
+  return gated * head_weight * RmsScale(head_squares, input.head_dim, input.eps);
 }
 
 }  // namespace tandem::cuda

@@ -18,6 +18,8 @@ struct Tuning {
   bool early = false;  // The next kernel may start before this one has its input, not only after.
 };
 
+constexpr int kHints = 256;
+
 // A die's stream, and what launches need to know about the die.
 struct Queue {
   cudaStream_t stream = nullptr;
@@ -26,10 +28,15 @@ struct Queue {
   bool tensor_batches = false;    // So may a decode step of several rows.
   bool dependent_launch = false;  // A kernel may start, and fetch weights, before the previous one ends.
 
+  float* hints = nullptr;         // kHints of them, under dependent_launch: see hints.cuh.
+  const float* hinted = nullptr;  // The logits that the last kernel copies there.
+
   Tuning tuning;  // For the op in hand.
 
   // Whether the last thing queued is one of our kernels, so that the next may overlap it.
   bool follows_kernel = false;
+  // Choices that are final, and visible, as soon as a kernel that is launched now starts.
+  const ExpertChoice* settled = nullptr;
   cudaError_t error = cudaSuccess;  // The first failed launch.
 };
 

@@ -107,12 +107,20 @@ Tuning RuleOfThumb(const Queue& queue, const Job& job, int tiles) {
   return {slabs_per_sm <= 12 ? 7 : (slabs_per_sm <= 18 ? 8 : 9), !job.side_by_side};
 }
 
+// Where kernels overlap, a multiprocessor holds few warps of each, so a warp's first load is under way while
+// the block finishes staging. But a few warps that stage do not keep the many waiting for that.
+int LoadingWarps(const Job& job, int warps) {
+  if (!job.overlaps) return 0;
+  return 2 * job.slabs <= warps && job.router_logits == nullptr ? warps - job.slabs : warps;
+}
+
 void LaunchRow(Queue& queue, Job& job, int tiles) {
   const Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles);
   const BlockShape shape = kShapes[tuning.shape - 1];
   job.early = tuning.early;
   job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs, matvec::kMaxStaged)) : 1;
   job.round_tiles = matvec::kMaxSums / job.window_slabs;
+  job.loading_warps = LoadingWarps(job, shape.threads / kWarp);
   const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs;
 
   // All blocks are resident at once, so one that waits for another die holds up none of its own.
@@ -160,13 +168,19 @@ void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mai
   job.accumulate = op.accumulate;
   for (int i = 0; i < op.target_count; ++i)
     Stack(job, op.targets[i].matrix, 0, op.targets[i].bias, op.targets[i].out);
+  const Matrix& first = op.targets[0].matrix;
+  const bool may_route = step.rows == 1 && !IsQuantized(first.type) && first.rows <= kHints &&
+                         first.rows > 0 && first.rows_in_range() == first.rows;
+  job.hints = may_route ? queue.hints : nullptr;
   LaunchJob(queue, op, step, job, 0, job.parts[0].slabs);
+  if (job.hints != nullptr) queue.hinted = op.targets[0].out;
 }
 
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Job job = JobFor(step, kNoBarrier, {});
   job.input = op.input;
   job.router_logits = op.router_logits;
+  if (queue.follows_kernel && queue.hinted == op.router_logits) job.hints = queue.hints;
   job.experts = op.gate.count;
   job.used = op.used;
   job.choices = op.choices;
@@ -190,6 +204,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
   job.used = op.used;
   job.choices = const_cast<ExpertChoice*>(op.choices);
   job.shared_logit = op.shared_logit;
+  job.hints = queue.hints;
   job.part_count = 2;
   Part& routed = job.parts[0] = PartFor(op.down, op.used, op.out);
   Part& shared = job.parts[1] = PartFor(op.shared_down, 0, op.out);

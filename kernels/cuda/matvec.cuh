@@ -7,78 +7,9 @@
 // Latency: all that needs no result of the previous kernel is done before waiting for it.
 #pragma once
 
-#include "kernels/cuda/mailbox.cuh"
-#include "kernels/cuda/matvec_block.cuh"
-#include "kernels/cuda/stopwatch.cuh"
+#include "kernels/cuda/matvec_output.cuh"
 
 namespace tandem::cuda::matvec {
-
-// A thread's row of the result.
-class Output {
- public:
-  TANDEM_DEVICE Output(const Block& block, int run) {
-    if (run + OwnTile(block) >= block.team.tiles) return;
-    const Row row = Find(block, run);
-    if (row.index < row.part->rows) address_ = row.part->out + row.copy * row.part->rows + row.index;
-  }
-
-  // Early, so that nothing waits for it.
-  TANDEM_DEVICE void FetchAddend(const Job& job) {
-    if (job.accumulate && address_ != nullptr) addend_ = __ldcg(address_);
-  }
-
-  // Holds the barrier that ends a round.
-  TANDEM_DEVICE void Add(const Block& block, const Round& round) {
-    const int tile = round.run + OwnTile(block) - round.tile;
-    const int slabs = round.slabs;
-    const bool owns = tile >= 0 && tile < round.tiles;
-    if (owns && block.job.input.kind == Input::kRmsNorm)
-      squares_ = AddInOrder(squares_, slabs, [&](int slab) { return block.shared.squares[slab]; });
-    const float* sums = block.shared.sums + tile * slabs * kSlabRows + OwnRow(block);
-    __syncthreads();
-    if (owns) sum_ = AddInOrder(sum_, slabs, [&](int slab) { return sums[slab * kSlabRows]; });
-  }
-
-  TANDEM_DEVICE void Write(const Block& block, int run) const {
-    if (address_ == nullptr) return;
-    const Job& job = block.job;
-    float bias = 0;
-    if (job.has_bias) {
-      const Row row = Find(block, run);
-      if (row.part->bias != nullptr) bias = row.part->bias[row.index];
-    }
-    float result = Finish(job, block.team, sum_, squares_, addend_ + bias);
-    if (job.barrier != kNoBarrier) {
-      const int index = static_cast<int>(address_ - job.parts[0].out);
-      result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, index, result);
-    }
-    *address_ = result;
-  }
-
- private:
-  struct Row {
-    const Part* part;
-    int copy;
-    int index;
-  };
-
-  static TANDEM_DEVICE int OwnTile(const Block& block) { return block.seat.thread >> block.team.tile_shift; }
-  static TANDEM_DEVICE int OwnRow(const Block& block) {
-    return block.seat.thread & ((1 << block.team.tile_shift) - 1);
-  }
-
-  static TANDEM_DEVICE Row Find(const Block& block, int run) {
-    const Job& job = block.job;
-    const int tile = block.team.first_tile + run + OwnTile(block);
-    const Place place = job.side_by_side ? Place{job.parts, 0, tile} : Locate(job, tile);
-    return {place.part, place.copy, (place.offset << block.team.tile_shift) + OwnRow(block)};
-  }
-
-  float* address_ = nullptr;  // Null for padding.
-  float addend_ = 0;
-  float sum_ = 0;
-  float squares_ = 0;
-};
 
 // The same registers either way. Only kernels that overlap have shapes of over 512 threads.
 #if __CUDA_ARCH__ >= 900
@@ -99,7 +30,7 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
     // The tag arrives by a copy, which no kernel overlaps. The choices may not be there yet, but the
     // previous kernel makes them before it lets this one start, so they are a good guess.
     const uint32_t first_tag = job.barrier != kNoBarrier ? __ldcg(job.first_tag) : 0;
-    const int guess = is_told ? block().ReadChoice() : 0;
+    const int guess = is_told ? block().GuessChoice() : 0;
     const Team team = TeamOfBlock(job);
     shared.round = Round::At(job, team, 0, 0, 0);
     shared.team = team;
@@ -114,56 +45,76 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
     here.ListItem(shared.round, draft, shared.chosen[here.seat.lane]);
   block().ListSources(shared.round);
   CopyTable(shared.team, shared.table);
-  if (job.overlaps) PrefetchWeights(job.input, job.parts[0].cols);
-  Output output(block(), 0);
+  block().ListTargets(0);
   __syncthreads();
 
-  AwaitPrevious();
-  NoteBegin(job.begin_times);
-  if (!chooses) LetNextStart();
-  output.FetchAddend(job);
-  int expert = is_told ? block().ReadChoice() : 0;
+  int expert = 0;
   if (chooses && lists) {
-    const Ranked choice = ChooseExperts(job.router_logits, job.experts, job.used);
+    Logits hints = {};
+    Ranked choice = {};
+    if (kCanOverlap && job.hints != nullptr) {
+      hints = AwaitHints(job.hints, job.experts);
+      choice = ChooseQuickly(hints, job.experts, job.used);
+    }
+    const bool guessed = kCanOverlap && __any_sync(kAllLanes, choice.key != 0);
+    if (guessed) block().ListItem(shared.round, draft, choice.expert);
+    AwaitPrevious();
+    NoteBegin(job.begin_times);
+    if (!guessed || !WereRight(hints, job.router_logits, job.experts)) {
+      choice = ChooseExperts(job.router_logits, job.experts, job.used, job.overlaps);
+      block().ListItem(shared.round, draft, choice.expert);
+    }
     expert = choice.expert;
-    block().ListItem(shared.round, draft, expert);
     if (blockIdx.x == 0 && threadIdx.x < kWarp) {
       const ExpertChoice weighted = choice.Weighted(job.used);
       if (LaneId() < job.used) job.choices[LaneId()] = weighted;
     }
   }
-  block().Stage(shared.round);
+  float fetched = 0;
+  block().Stage(shared.round, /*all_wait=*/is_told || job.accumulate, [&] {
+    if (chooses) return;
+    const auto here = block();
+    if (is_told) expert = here.ReadChoice();
+    LetNextStart();
+    fetched = Output::Fetch(here);
+    NoteBegin(job.begin_times, blockDim.x - 1);
+    if (kCanOverlap && is_told && job.hints != nullptr && blockIdx.x == 0) ClearHints(job.hints);
+  });
+  Output output(block(), 0, fetched);
   // Every warp comes to the same verdict on the guess.
   const bool misled = is_told && __any_sync(kAllLanes, expert != shared.chosen[block().seat.lane]);
   if (chooses || misled) {
-    if (misled && lists) block().ListItem(shared.round, draft, expert);
+    if (misled && lists) block().ListItem(shared.round, block().DraftItem(shared.round), expert);
     __syncthreads();
     if (threadIdx.x < kWarp) shared.chosen[threadIdx.x] = expert;
     LetNextStart();
   }
 
   for (int items = shared.round.items();;) {
-    const Work work = {shared.items, Uniform(items), block().staged, shared.table, shared.sums, job.overlaps};
-    WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
-               [&](auto format) { MultiplyItems(format, work); });
+    const int warp = Uniform(Seat().warp);
+    const int count = Uniform(items);
+    const bool loads_first = kCanOverlap && warp < count && warp < job.loading_warps;
+    if (!loads_first) AwaitStaging(1);
+    if (warp < count) {
+      const Work work = {shared.items, count, block().staged, shared.table, shared.sums, loads_first};
+      WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
+                 [&](auto format) { MultiplyItems(format, work); });
+    }
+    if (Uniform(Seat().warp < shared.round.done_warps ? 1 : 0) != 0) return AwaitSums();
     const Round round = shared.round;
-    output.Add(block(), round);
-    if (round.is_last) NoteEnd(job.end_times);
-    if (round.ends_run) output.Write(block(), round.run);
+    output.EndRound(block(), round);
     if (Uniform(round.is_last) != 0) return;
 
     const Round next = round.Next(job, shared.team);
-    if (round.ends_run) {
-      output = Output(block(), next.run);
-      output.FetchAddend(job);
-    }
+    if (round.ends_run) block().ListTargets(next.run);
     const bool restages = next.first_slab != round.first_slab;
     if (restages) block().ListSources(next);
     if (const auto here = block(); here.Lists(next))
       here.ListItem(next, here.DraftItem(next), shared.chosen[here.seat.lane]);
     if (threadIdx.x == 0) shared.round = next;
     __syncthreads();
-    if (restages) block().Stage(next);
+    if (round.ends_run) output = Output(block(), next.run, Output::Fetch(block()));
+    if (restages) block().Stage(next, /*all_wait=*/false, [] {});
     items = next.items();
   }
 }

@@ -1,6 +1,6 @@
 // A decode step's product for several rows.
 //
-// Work:    a block takes eight tiles of one matrix or expert, and a cut of their slabs. A warp holds a slab
+// Work:    a block takes 8 or 16 tiles of one matrix or expert, and a cut of their slabs. A warp holds a slab
 //          in registers while all the rows that need it pass by. A second kernel adds up the cuts.
 // Traffic: each weight is read once, however many rows there are and however many of them chose its expert.
 // Order:   as for one row (matvec.cuh), so a row has the same bits in any batch, except on tensor cores.
@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kThreads, kTensor ? 4 : 3) MultiplyBatch(const
   }
 #endif
   __shared__ float4 staged_fours[kStagedSlabs * kSlabPitch / 4];
+  __shared__ float* planes[kStagedSlabs];  // Where the sums for each of those go, unless the block finishes.
   __shared__ float staged_squares[kStagedSlabs];
   __shared__ float sums[kWarps][kStagedSlabs * kSlabRows];
   __shared__ float totals[kWarps][kMaxBatchRows * kSlabRows];
@@ -34,13 +35,18 @@ __global__ void __launch_bounds__(kThreads, kTensor ? 4 : 3) MultiplyBatch(const
   float* staged = reinterpret_cast<float*>(staged_fours);
   const Share& share = task.share;
   const Readers& readers = task.readers;
-  LetNextStart();
+  // The experts' down counts on the choices being made before anything after their up starts.
+  const bool follows_choice = job.router_logits != nullptr;
+  if (!follows_choice) LetNextStart();
   if (threadIdx.x == 0) task.Find(job, plan);
   __syncthreads();
   CopyTable(task.team, table);
   const bool routed = job.parts[share.part].expert_bytes != 0;
-  if (routed) {
+  if (follows_choice || (routed && !plan.has_choices)) {
     AwaitPrevious();
+    LetNextStart();
+  }
+  if (routed) {
     // Each once: reads of one line by all blocks queue up in the cache.
     int* experts = reinterpret_cast<int*>(staged);
     for (int pair = static_cast<int>(threadIdx.x); pair < job.rows * job.used; pair += kThreads)
@@ -51,76 +57,95 @@ __global__ void __launch_bounds__(kThreads, kTensor ? 4 : 3) MultiplyBatch(const
     task.readers.List(job, job.parts[share.part], task.pair, reinterpret_cast<int*>(staged));
   __syncthreads();
   if (readers.count == 0) return;
-  // More of an expert would hold up the input, which queues behind it.
-  if (job.overlaps) task.Prefetch(routed ? 1 : 4);
-  AwaitPrevious();
-  NoteBegin(job.begin_times);
+  // More of an expert would hold up the input, which queues behind it; any of its down would hold up the up.
+  if (job.overlaps && !job.side_by_side) task.Prefetch(routed ? 1 : 4);
 
-  for (int first = task.first_slab; first < task.end_slab;) {
-    const int count = Uniform(readers.count);
-    const int slabs = Uniform(min(SmallQuotient(kStagedSlabs, count), task.end_slab - first));
-    const bool on_tensor_cores = kTensor && count > 1 && task.team.quantized;
-    if (first != task.first_slab) __syncthreads();
+  // The hot loops leave no registers, so all that outlasts them is worked out from `first` again.
+  const auto slabs_from = [&](int first) {
+    return Uniform(min(SmallQuotient(kStagedSlabs, readers.count), task.end_slab - first));
+  };
+  for (int first = Uniform(task.first_slab);;) {
     WithInput(job, [&](auto aligned, Input::Kind kind) {
       const Seat seat;
+      const int count = Uniform(readers.count);
+      const int entries = slabs_from(first) * count;
+      const bool on_tensor_cores = kTensor && count > 1 && task.team.quantized;
 #pragma unroll 1
-      for (int index = seat.warp; index < slabs * count; index += kWarps) {
+      for (int index = Uniform(seat.warp); index < entries; index += kWarps) {
         const int ahead = SmallQuotient(index, count);
         const int reader = index - ahead * count;
         const int row = readers.rows[reader];
+        const int slab = first + ahead;
+        planes[index] =
+            share.planes + readers.offsets[reader] + static_cast<size_t>(slab) * share.plane_floats;
         const Source source = job.side_by_side ? Source::OfPair(job, job.parts[share.part], share.part == 1,
-                                                                readers.pairs[reader], first + ahead)
-                                               : Source::OfRow(job, row, first + ahead);
+                                                                readers.pairs[reader], slab)
+                                               : Source::OfRow(job, row, slab);
         const float squares = StageSlab<aligned.value>(kind, job, task.team, source, seat.lane,
-                                                       staged + index * kSlabPitch, on_tensor_cores);
+                                                       staged + index * kSlabPitch, on_tensor_cores, [&] {
+                                                         if (index == 0 && slab == task.first_slab)
+                                                           NoteBegin(job.begin_times);
+                                                       });
         if (kind != Input::kRmsNorm) continue;
         staged_squares[index] = squares;
-        if (task.first_tile == 0 && !share.finishes) plan.squares[row * job.slabs + first + ahead] = squares;
+        if (task.first_tile == 0 && !share.finishes) plan.squares[row * job.slabs + slab] = squares;
       }
     });
     __syncthreads();
-    if (task.HasTile()) {
-      const Stretch stretch = {task.Weights(first), task.row_pitch, task.slab_stride, slabs, count, staged,
-                               sums[Seat().warp]};
+    // An expert that several rows chose takes longest, so it gets ahead in the queue for memory.
+    if (job.overlaps && first == task.first_slab && readers.count > 1 && job.used > 0) task.Prefetch(8);
+#pragma unroll 1
+    for (int tile = Uniform(task.OwnTile()); tile < task.end_tile; tile += kWarps) {
+      const Stretch stretch = {task.Weights(tile, first), task.row_pitch,         task.slab_stride,
+                               slabs_from(first),         Uniform(readers.count), staged,
+                               sums[Uniform(Seat().warp)]};
       WithFormat(static_cast<DType>(Uniform(static_cast<int>(task.team.type))), [&](auto tag) {
         using Format = typename decltype(tag)::Type;
-        if constexpr (kTensor && Format::kQuantized) {
-          if (count > 1) return MultiplyStretchOnTensorCores<Format>(stretch, table);
+        if constexpr (!kTensor || !Format::kQuantized) {
+          MultiplyStretch<HeldSlab<Format>::kGroup, Format>(stretch, table);
+        } else if (stretch.readers > 1) {
+          MultiplyStretchOnTensorCores<Format>(stretch, table);
+        } else {
+          MultiplyStretchOnce<Format>(stretch, table);
         }
-        MultiplyStretch<kTensor ? 1 : HeldSlab<Format>::kGroup, Format>(stretch, table);
       });
-    }
-    __syncwarp();
-    const bool is_first = first == task.first_slab;
-    task.ForEachResult([&](int reader, int row, int matrix_row) {
-      const int warp = Seat().warp;
-      const auto sum = [&](int slab) { return sums[warp][(slab * count + reader) * kSlabRows + row]; };
+      __syncwarp();
+      const Seat seat;
+      const int count = readers.count;
+      const int slabs = slabs_from(first);
       if (share.finishes) {
-        float& total = totals[warp][reader * kSlabRows + row];
-        total = AddInOrder(is_first ? 0 : total, slabs, sum);
-        return;
+        task.ForEachResult(tile, count, [&](int reader, int row, int /*matrix_row*/) {
+          float& total = totals[seat.warp][reader * kSlabRows + row];
+          total = AddInOrder(first == task.first_slab ? 0 : total, slabs, [&](int slab) {
+            return sums[seat.warp][(slab * count + reader) * kSlabRows + row];
+          });
+        });
+      } else {
+        task.ForEachResult<4>(tile, slabs * count, [&](int index, int row, int matrix_row) {
+          __stcg(planes[index] + matrix_row, sums[seat.warp][index * kSlabRows + row]);
+        });
       }
-      float* planes = share.planes + (readers.offsets[reader] + matrix_row);
-#pragma unroll 1
-      for (int slab = 0; slab < slabs; ++slab)
-        planes[static_cast<size_t>(first + slab) * share.plane_floats] = sum(slab);
-    });
-    if (const int reader = Seat().thread;
+      __syncwarp();
+    }
+    const int slabs = slabs_from(first);
+    if (const int reader = Seat().thread, count = readers.count;
         share.finishes && job.input.kind == Input::kRmsNorm && reader < count) {
-      total_squares[reader] = AddInOrder(is_first ? 0 : total_squares[reader], slabs,
+      total_squares[reader] = AddInOrder(first == task.first_slab ? 0 : total_squares[reader], slabs,
                                          [&](int slab) { return staged_squares[slab * count + reader]; });
     }
     first += slabs;
+    if (Uniform(first < task.end_slab ? 1 : 0) == 0) break;
+    __syncthreads();
   }
   if (!share.finishes) return;
 
   __syncthreads();
-  task.ForEachResult([&](int reader, int row, int matrix_row) {
+  task.ForEachResult(task.OwnTile(), readers.count, [&](int reader, int row, int matrix_row) {
     const Part& part = job.parts[share.part];
     float* out = part.out + (readers.offsets[reader] + matrix_row);
     const float bias = part.bias != nullptr ? part.bias[matrix_row] : 0;
-    *out = Finish(job, task.team, totals[WarpId()][reader * kSlabRows + row], total_squares[reader],
-                  (job.accumulate ? __ldcg(out) : 0) + bias);
+    *out = Ending::Of(job, task.team, total_squares[reader], (job.accumulate ? __ldcg(out) : 0) + bias)
+               .Apply(totals[WarpId()][reader * kSlabRows + row]);
   });
   NoteEnd(plan.end_times);
 }
@@ -145,7 +170,7 @@ __global__ void __launch_bounds__(kThreads) AddUpBatch(const Job job, const Plan
                                                                   : 0;
   };
   float loaded = load_squares(0);
-  const float sum = AddInOrder(0, present ? job.slabs : 0, [&](int plane) {
+  const float sum = AddInOrder<18>(0, present ? job.slabs : 0, [&](int plane) {
     return __ldcg(share.planes + static_cast<size_t>(plane) * share.plane_floats + at);
   });
   // One warp reads the squares, for all blocks want the same few lines.
@@ -159,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) AddUpBatch(const Job job, const Plan
     squares = total;
   }
   __syncthreads();
-  if (present) part.out[at] = Finish(job, job.teams[share.team], sum, squares, addend + bias);
+  if (present) part.out[at] = Ending::Of(job, job.teams[share.team], squares, addend + bias).Apply(sum);
   NoteEnd(job.end_times);
 }
 
@@ -173,7 +198,6 @@ Share ShareFor(const Job& job, int index) {
   const int rows = job.side_by_side ? job.parts[0].rows : part.rows;
   share.first_tile = job.side_by_side ? team.first_tile : part.first_tile;
   share.tiles = job.side_by_side ? team.tiles : part.span;
-  share.runs = CeilDiv(share.tiles, kWarps);
   share.first_row = share.first_tile << team.tile_shift;
   share.end_row = std::min(rows, (share.first_tile + share.tiles) << team.tile_shift);
   share.adder_runs = CeilDiv(share.end_row - share.first_row, kThreads);
@@ -193,6 +217,12 @@ int Cut(const Job& job, int longest, Plan& plan) {
     if (!job.side_by_side && MatVecScratch::IsTall(part.rows)) share.cut_slabs = std::max(part.slabs, 1);
     share.cuts = CeilDiv(part.slabs, share.cut_slabs);
     share.finishes = !job.side_by_side && share.cuts == 1;
+    // Experts are many and narrow, so a block whose cut is short takes more tiles. The shared expert's down,
+    // with all rows as its readers, would then end last.
+    const bool widens = job.used > 0 && !share.finishes && (routed || !job.side_by_side) &&
+                        longest >= 2 * std::min(part.slabs, share.cut_slabs);
+    share.run_tiles = widens ? 2 * kWarps : kWarps;
+    share.runs = CeilDiv(share.tiles, share.run_tiles);
     share.first_block = blocks;
     blocks += share.runs * share.cuts * (routed ? job.rows * part.copies : 1);
   }
@@ -218,6 +248,7 @@ int AssignAdders(const Job& job, float* planes, Plan& plan) {
 void LaunchBatch(Queue& queue, const Job& job, const MatVecScratch& scratch) {
   Plan plan = {};
   plan.squares = scratch.squares;
+  plan.has_choices = queue.settled == job.choices;
   // The shared expert comes last in a job, and its blocks take longest, so they start first.
   for (int index = job.part_count - 1; index >= 0; --index) {
     const Part& part = job.parts[index];
@@ -237,6 +268,7 @@ void LaunchBatch(Queue& queue, const Job& job, const MatVecScratch& scratch) {
   plan.end_times = adders == 0 ? job.end_times : nullptr;
   if (blocks > 0) Launch(queue, multiply, {blocks, kThreads}, job, plan);
   if (adders > 0) Launch(queue, AddUpBatch, {adders, kThreads}, job, plan);
+  if (blocks > 0 && job.router_logits != nullptr) queue.settled = job.choices;
 }
 
 }  // namespace tandem::cuda::matvec

@@ -38,21 +38,31 @@ TANDEM_DEVICE Team TeamOfBlock(const Job& job) {
   return team;
 }
 
+constexpr int kMaxRunTiles = kWarp;
+
+TANDEM_DEVICE int RunEnd(const Team& team, int run) {
+  return min(team.tiles, run + min(kMaxRunTiles, static_cast<int>(blockDim.x >> team.tile_shift)));
+}
+
 // The tiles and slabs that are multiplied between two barriers. Each thread adds up one row, so the tiles
 // are taken a run at a time; a run goes through the windows of the input, and a window through rounds.
 // Tiles count from the block's first, and slabs from the launch's.
 struct alignas(16) Round {
   int run, tile, tiles, slabs;
   int first_slab;
+  int done_warps;  // So many of the first have nothing left to do after it.
   bool ends_window, ends_run, is_last;
 
   static TANDEM_DEVICE Round At(const Job& job, const Team& team, int run, int first_slab, int tile) {
-    const int run_end = min(team.tiles, run + static_cast<int>(blockDim.x >> team.tile_shift));
+    const int run_end = RunEnd(team, run);
     const int tiles = min(job.round_tiles, run_end - tile);
     const int slabs = min(job.window_slabs, job.slabs - first_slab);
     const bool ends_window = tile + tiles == run_end;
     const bool ends_run = ends_window && first_slab + slabs == job.slabs;
-    return {run, tile, tiles, slabs, first_slab, ends_window, ends_run, ends_run && run_end == team.tiles};
+    const bool is_last = ends_run && run_end == team.tiles;
+    const int done_warps =
+        is_last ? (static_cast<int>(blockDim.x) - ((run_end - run) << team.tile_shift)) / kWarp : 0;
+    return {run, tile, tiles, slabs, first_slab, done_warps, ends_window, ends_run, is_last};
   }
 
   TANDEM_DEVICE Round Next(const Job& job, const Team& team) const {
@@ -64,7 +74,16 @@ struct alignas(16) Round {
   TANDEM_DEVICE int items() const { return tiles * slabs; }
 };
 
+// Where a tile of a run goes.
+struct alignas(16) Target {
+  float* out;
+  int first_row;
+  uint8_t rows;  // 0 past the run's end.
+  bool is_hint;
+};
+
 struct Shared {
+  Target targets[kMaxRunTiles];
   Item items[kMaxSums];
   Source sources[kMaxStaged];
   Round round;
@@ -72,9 +91,11 @@ struct Shared {
   uint32_t first_tag;
   int32_t chosen[kWarp];
   float squares[kMaxStaged];
+  float earlier_squares;  // Of the run's windows before this one.
   float sums[kMaxSums * kSlabRows];
   uint32_t table[kMaxTableWords];
 };
+static_assert(sizeof(Shared) + sizeof(float) * kMaxStaged * kSlabPitch <= 48 << 10);
 
 // A thread's item, short of its expert.
 struct Draft {
@@ -93,7 +114,9 @@ struct Block {
   const Seat seat = {};
 
   // Warp 0 always does, so that one warp makes the choices.
-  TANDEM_DEVICE bool Lists(const Round& round) const { return seat.warp * kWarp < max(round.items(), 1); }
+  TANDEM_DEVICE bool Lists(const Round& round) const {
+    return Uniform(seat.warp * kWarp < max(round.items(), 1) ? 1 : 0) != 0;
+  }
 
   // These two are for a warp that Lists.
   TANDEM_DEVICE Draft DraftItem(const Round& round) const {
@@ -146,17 +169,37 @@ struct Block {
     }
   }
 
-  // A warp takes a listed source. The last warps stage most, since the first multiply most.
-  TANDEM_DEVICE void Stage(const Round& round) const {
-    int index = WarpCount() - 1 - seat.warp;
-    const int count = round.slabs;
-    if (index >= count) return;
+  TANDEM_DEVICE void ListTargets(int run) const {
+    if (seat.warp != WarpCount() - 2) return;
+    const int tile = team.first_tile + run + seat.lane;
+    const Place place = job.side_by_side ? Place{job.parts, 0, tile} : Locate(job, tile);
+    const Part& part = *place.part;
+    const int row = place.offset << team.tile_shift;
+    const int rows = run + seat.lane < RunEnd(team, run) ? min(part.rows - row, 1 << team.tile_shift) : 0;
+    shared.targets[seat.lane] = {part.out + place.copy * part.rows + row, row, static_cast<uint8_t>(rows),
+                                 job.hints != nullptr && job.used == 0 && part.first == 0};
+  }
+
+  // A warp takes a listed source. The last warps stage most, since the first multiply most. Those that stage,
+  // and the last in any case, wait for the previous kernel and call `meanwhile`, with their loads under way.
+  template <typename Meanwhile>
+  TANDEM_DEVICE void Stage(const Round& round, bool all_wait, Meanwhile meanwhile) const {
+    int index = Uniform(WarpCount() - 1 - seat.warp);
+    const int count = Uniform(round.slabs);
+    if (index >= count) {
+      if (!all_wait && index > 0) return;
+      AwaitPrevious();
+      return meanwhile();
+    }
     WithInput(job, [&](auto aligned, Input::Kind kind) {
 #pragma unroll 1
       do {
         const Source source = shared.sources[index];
-        const float squares =
-            StageSlab<aligned.value>(kind, job, team, source, seat.lane, staged + index * kSlabPitch);
+        const auto once = [&] {
+          if (index < WarpCount()) meanwhile();
+        };
+        const float squares = StageSlab<aligned.value>(kind, job, team, source, seat.lane,
+                                                       staged + index * kSlabPitch, false, once);
         if (kind == Input::kRmsNorm) shared.squares[index] = squares;
         index += WarpCount();
       } while (index < count);
@@ -164,8 +207,13 @@ struct Block {
   }
 
   // The lane's expert.
-  TANDEM_DEVICE int ReadChoice() const {
+  TANDEM_DEVICE int GuessChoice() const {
     return seat.lane < job.used ? __ldcg(&job.choices[seat.lane].expert) : 0;
+  }
+
+  // The same, after AwaitPrevious. The multiprocessor's cache asks for the line once, for all warps.
+  TANDEM_DEVICE int ReadChoice() const {
+    return seat.lane < job.used ? __ldca(&job.choices[seat.lane].expert) : 0;
   }
 };
 

@@ -20,18 +20,8 @@ struct Work {
   const float* staged;
   const uint32_t* table;
   float* sums;
-  bool overlaps;  // As in Job.
+  bool loads_first;  // The warp has yet to pass the barrier that ends staging.
 };
-
-// Where kernels overlap, a multiprocessor holds few warps of each, so a warp's first load is under way while
-// the block finishes staging. Elsewhere that is not worth two instructions in the loop.
-TANDEM_DEVICE bool LoadsBeforeBarrier([[maybe_unused]] const Work& work) {
-#if __CUDA_ARCH__ >= 900
-  return work.overlaps;
-#else
-  return false;
-#endif
-}
 
 // As __syncthreads, but warps may reach it in different places, and the compiler does not copy a loop to
 // get rid of the condition.
@@ -39,7 +29,7 @@ TANDEM_DEVICE void AwaitStaging(int wanted) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p bar.sync 1; }" ::"r"(wanted) : "memory");
 }
 
-// All of a block's threads call these, which hold the barrier that ends staging.
+// These are for a warp that has an item.
 template <typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work) {
   const Seat seat;
@@ -49,9 +39,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
   const Item* const end = work.items + work.count;
   const float* x = work.staged + slab.first_col();
   float* sums = work.sums + warp * kSlabRows + slab.row();
-  int must_wait = LoadsBeforeBarrier(work) ? 1 : 0;
-  if (must_wait == 0 || next >= end) AwaitStaging(1);
-  if (next >= end) return;
+  [[maybe_unused]] int must_wait = work.loads_first ? 1 : 0;
 #pragma unroll 1
   do {
     const uint4 item = *reinterpret_cast<const uint4*>(next);
@@ -75,7 +63,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) 
     if (i < work.count) slab.Load(work.items[i].weights, work.items[i].row_pitch);
   };
   load(seat.warp);
-  __syncthreads();
+  if (kCanOverlap) AwaitStaging(work.loads_first ? 1 : 0);
 #pragma unroll 1
   for (int i = seat.warp; i < work.count; i += WarpCount()) {
     slab.template Multiply<1>(Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),

@@ -55,6 +55,7 @@ struct Job {
   int rows;               // Of the step.
   int first_slab, slabs;  // The columns that this launch covers.
   int window_slabs;       // Those that are staged at once.
+  int loading_warps;      // So many of the first begin to load weights before the input is staged.
   int round_tiles;        // Multiplied between two barriers.
   Input input;
 
@@ -62,6 +63,9 @@ struct Job {
   int experts, used;
   ExpertChoice* choices;
   const float* shared_logit;
+
+  // Null, or Queue::hints, which a router posts, its experts' up awaits, and their down clears.
+  float* hints;
 
   OpTimes* begin_times;  // Set in an op's first launch, and its last.
   OpTimes* end_times;

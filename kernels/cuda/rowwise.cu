@@ -31,9 +31,11 @@ __global__ void __launch_bounds__(kThreads) PrepareInput(Input input, int rows, 
     const int col = first + 4 * LaneId();
     const float* factors = input.kind == Input::kRmsNorm ? input.weight : input.gate + row * cols;
     const float4 factor = input.kind != Input::kPlain ? LoadFour(factors, col, cols) : float4{};
+    const float4 four = LoadFour(x, col, cols);
+    float squares[1] = {Dot(four, four)};
+    SumOverHeads(input.kind, input, squares);
     const float4 value =
-        ApplyInput(input.kind, input, LoadFour(x, col, cols), factor, HeadWeight(input.kind, input, col)) *
-        scale;
+        ApplyInput(input.kind, input, four, factor, HeadWeight(input.kind, input, col), squares[0]) * scale;
     if (cols % 4 == 0) {
       if (col < cols) *reinterpret_cast<float4*>(out + col) = value;
     } else {
@@ -56,14 +58,14 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A warp per row.
-__global__ void __launch_bounds__(kThreads)
-    Choose(const float* logits, int rows, int experts, int used, ExpertChoice* choices, OpTimes* times) {
+__global__ void __launch_bounds__(kThreads) Choose(const float* logits, int rows, int experts, int used,
+                                                   bool quickly, ExpertChoice* choices, OpTimes* times) {
   LetNextStart();
   AwaitPrevious();
   NoteBegin(times);
   const int row = static_cast<int>(blockIdx.x) * kWarps + WarpId();
   if (row >= rows) return;
-  const ExpertChoice choice = ChooseExperts(logits + row * experts, experts, used).Weighted(used);
+  const ExpertChoice choice = ChooseExperts(logits + row * experts, experts, used, quickly).Weighted(used);
   if (LaneId() < used) choices[row * used + LaneId()] = choice;
 }
 
@@ -127,7 +129,7 @@ void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool ac
 
 void LaunchChoose(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Launch(queue, Choose, {CeilDiv(step.rows, kWarps), kThreads}, op.router_logits, step.rows, op.gate.count,
-         op.used, op.choices, step.times);
+         op.used, queue.dependent_launch, op.choices, step.times);
 }
 
 void LaunchSort(Queue& queue, const ExpertChoice* choices, int pairs, int experts, const ExpertOrder& order) {

@@ -149,7 +149,7 @@ struct HeldSlab<Packed<Type>> {
 
 template <typename Type>
 struct HeldSlab<Plain<Type>> {
-  static constexpr int kGroup = 1;
+  static constexpr int kGroup = 4;  // Inputs whose shuffles are under way together.
   int lane;
   typename Type::Four weights[kPlainRows][2] = {};
 
@@ -171,28 +171,39 @@ struct HeldSlab<Plain<Type>> {
 
   template <int kInputs, typename Store>
   TANDEM_DEVICE void Multiply(const float* x, Store store) const {
-    static_assert(kInputs == 1);
-    const float4 low = *reinterpret_cast<const float4*>(x);
-    const float4 high = *reinterpret_cast<const float4*>(x + kSlabPitch / 2);
-    float dots[kPlainRows];
+    float dots[kInputs][kPlainRows];
 #pragma unroll
-    for (int row = 0; row < kPlainRows; ++row)
-      dots[row] = Dot(Type::Widen(weights[row][1]), high, Dot(Type::Widen(weights[row][0]), low));
-    store(0, SumEach<kWarp>(dots));
+    for (int input = 0; input < kInputs; ++input) {
+      const float4 low = *reinterpret_cast<const float4*>(x + input * kSlabPitch);
+      const float4 high = *reinterpret_cast<const float4*>(x + input * kSlabPitch + kSlabPitch / 2);
+#pragma unroll
+      for (int row = 0; row < kPlainRows; ++row)
+        dots[input][row] = Dot(Type::Widen(weights[row][1]), high, Dot(Type::Widen(weights[row][0]), low));
+    }
+    float sums[kInputs];
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) sums[input] = SumEach<kWarp>(dots[input]);
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) store(input, sums[input]);
   }
 };
 
-// A row of the result, from the sum of its slabs and that of the input's squares, both taken in order.
-TANDEM_DEVICE float Finish(const Job& job, const Team& team, float sum, float squares, float addend) {
-  sum *= team.result_factor;
-  if (job.input.kind == Input::kRmsNorm) sum *= RmsScale(squares, job.parts[0].cols, job.input.eps);
-  return sum + addend;
-}
+// Turns the sum of a row's slabs into a row of the result.
+struct Ending {
+  float factor, norm, addend;
+
+  // Both sums are taken in order.
+  static TANDEM_DEVICE Ending Of(const Job& job, const Team& team, float squares, float addend) {
+    const bool norms = job.input.kind == Input::kRmsNorm;
+    return {team.result_factor, norms ? RmsScale(squares, job.parts[0].cols, job.input.eps) : 1, addend};
+  }
+
+  TANDEM_DEVICE float Apply(float sum) const { return sum * factor * norm + addend; }
+};
 
 // Several loads are under way at once.
-template <typename Load>
+template <int kAtOnce = 8, typename Load>
 TANDEM_DEVICE float AddInOrder(float total, int count, Load load) {
-  constexpr int kAtOnce = 8;
 #pragma unroll 1
   for (int first = 0; first < count; first += kAtOnce) {
 #pragma unroll

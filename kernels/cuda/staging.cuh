@@ -50,44 +50,54 @@ struct alignas(16) Source {
 };
 
 // A whole warp calls this; a lane takes four columns of each half. Returns the sum of squares under kRmsNorm.
-template <bool kAligned>
+// It waits for the previous kernel as late as can be, and calls `meanwhile` with the input on its way.
+template <bool kAligned, typename Meanwhile>
 TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team, const Source& source,
-                              int lane, float* out, bool as_tf32 = false) {
+                              int lane, float* out, bool as_tf32, Meanwhile meanwhile) {
   const int col = lane * 4;
   const auto load = [&](const float* row, int half) {
     const int at = col + half * kSlabCols / 2;
     return kAligned ? LoadAligned(row, at, source.cols) : LoadSingly(row, at, source.cols);
   };
+  const bool has_weights = kAligned && kind == Input::kRmsNorm;
+  float4 factors[2] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (const int at = col + half * kSlabCols / 2; has_weights && at < source.cols)
+      factors[half] = __ldg(reinterpret_cast<const float4*>(source.factor + at));
+  }
+  const float4 head_weight = HeadWeight(kind, job.input, col);
+  const float4 scale = team.unshift[lane % 2];
+  const float sum_factor = team.sum_factor;
+  const bool weighted = kind == Input::kSwiGlu && job.side_by_side;
+
+  AwaitPrevious();
   float4 x[2];
-  float4 factors[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     x[half] = load(source.x, half);
-    if (const int at = col + half * kSlabCols / 2; kAligned && kind == Input::kRmsNorm) {
-      factors[half] =
-          at < source.cols ? __ldg(reinterpret_cast<const float4*>(source.factor + at)) : float4{};
-    } else {
-      factors[half] = kind != Input::kPlain ? load(source.factor, half) : float4{};
-    }
+    if (!has_weights && kind != Input::kPlain) factors[half] = load(source.factor, half);
   }
-  const float4 head_weight = HeadWeight(kind, job.input, col);
-  const bool weighted = kind == Input::kSwiGlu && job.side_by_side;
-  float weight = weighted ? __ldcg(source.weight) : 1;
-  const float4 scale = team.unshift[lane % 2];
+  float weight = weighted ? __ldca(source.weight) : 1;
+  meanwhile();
   if (weighted && source.shared) weight = Sigmoid(weight);
 
+  // Both halves' shuffles are under way together.
+  float squares[2] = {Dot(x[0], x[0]), Dot(x[1], x[1])};
+  const float slab_squares = kind == Input::kRmsNorm ? WarpSum(squares[0] + squares[1]) : 0;
+  SumOverHeads(kind, job.input, squares);
   float sums[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float4 value = ApplyInput(kind, job.input, x[half], factors[half], head_weight);
+    float4 value = ApplyInput(kind, job.input, x[half], factors[half], head_weight, squares[half]);
     if (kind == Input::kSwiGlu) value = value * weight;
     if (as_tf32) value = ToTf32(value);
     *reinterpret_cast<float4*>(out + Padded(col) + half * kSlabPitch / 2) = value * scale;
     sums[half] = value.x + value.y + (value.z + value.w);
   }
   const int group = (lane & 2) + (lane >> 4);
-  out[group * kLanePitch + kLaneCols + (lane >> 2 & 3)] = SumEach<4>(sums) * team.sum_factor;
-  return kind == Input::kRmsNorm ? WarpSum(Dot(x[0], x[0]) + Dot(x[1], x[1])) : 0;
+  out[group * kLanePitch + kLaneCols + (lane >> 2 & 3)] = SumEach<4>(sums) * sum_factor;
+  return slab_squares;
 }
 
 // Calls stage(aligned, kind) for the job, in a branch of its own for each usual case.

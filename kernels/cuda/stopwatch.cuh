@@ -11,15 +11,15 @@ TANDEM_DEVICE uint64_t Nanoseconds() {
   return time;
 }
 
-// Every thread of an op's first kernel calls this after AwaitPrevious. `times` may be null.
-TANDEM_DEVICE void NoteBegin(OpTimes* times) {
-  if (times != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
+// An op's first kernel calls this after AwaitPrevious, at least in `thread`. `times` may be null.
+TANDEM_DEVICE void NoteBegin(OpTimes* times, unsigned thread = 0) {
+  if (times != nullptr && threadIdx.x == thread && (blockIdx.x | blockIdx.y | blockIdx.z) == 0)
     times->begin = Nanoseconds();
 }
 
 // And this in its last kernel. The clock only goes forward, so the latest block wins with no clearing.
-TANDEM_DEVICE void NoteEnd(OpTimes* times) {
-  if (times != nullptr && threadIdx.x == 0)
+TANDEM_DEVICE void NoteEnd(OpTimes* times, unsigned thread = 0) {
+  if (times != nullptr && threadIdx.x == thread)
     atomicMax(reinterpret_cast<unsigned long long*>(&times->end), Nanoseconds());
 }
 

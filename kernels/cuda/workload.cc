@@ -33,7 +33,7 @@ constexpr int kBlocksPerSm = 3;
 constexpr int kEveryWarp = 200;  // Entry, dispatch and exit.
 constexpr int kListItems = 130;  // For 32 slabs.
 constexpr int kWriteRows = 200;  // For two tiles.
-constexpr int kStageSlab = 110;  // And as many again for a gate.
+constexpr int kStageSlab = 125;  // And as many again for a gate.
 constexpr int kChoose = 600;
 
 // A batch's kernels.

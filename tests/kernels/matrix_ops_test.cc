@@ -69,12 +69,16 @@ std::string NameOf(const ExpertsCase& c, const Batch& batch) {
                          c.routed_width, c.shared_width, types, batch.Name());
 }
 
-// In half of the rows logits are whole numbers, which tie, and one expert is chosen by nearly every row.
+// One expert is chosen by nearly every row. In a third of the rows logits are whole numbers, which tie, and
+// in another those ties are broken by the last few bits.
 Floats RouterLogits(naive::Random& random, size_t rows, int experts) {
   Floats logits = random.Bell(rows * experts);
+  uint64_t style = 0;
   for (size_t i = 0; i < logits.size(); ++i) {
+    if (i % experts == 0) style = random.Next() % 3;
     if (i % experts == 5) logits[i] += 3;
-    if (i / experts % 2 == 0) logits[i] = std::floor(logits[i]);
+    if (style > 0) logits[i] = std::floor(logits[i]);
+    if (style > 1) logits[i] *= 1 + static_cast<float>(random.Next() % 300) * 0x1p-23F;
   }
   return logits;
 }
@@ -294,6 +298,51 @@ TEST_P(MatrixOpTest, ExpertsDown) {
   bool accumulate = false;
   for (const ExpertsCase& c : cases) {
     for (const Batch& batch : Batch::Assorted()) CheckExpertsDown(c, batch, accumulate = !accumulate);
+  }
+}
+
+// A backend may let these overlap, and guess at what the one before will give. Another router's logits are
+// the bait.
+TEST_P(MatrixOpTest, AnExpertLayerGivesTheSameBitsQueuedAtOnceAsOpByOp) {
+  constexpr int kHidden = 512, kWidth = 32, kUsed = 4;
+  for (const int experts : {24, 256}) {
+    BeginCase(absl::StrFormat("%d experts", experts));
+    const Matrix router = Load(RandomWeights(DType::kF32, experts, kHidden));
+    const Matrix raising = Load(RandomWeights(kQ3, kWidth, kHidden, experts));
+    const Matrix lowering = Load(RandomWeights(kQ8, kHidden, kWidth, experts));
+    const Batch batches[] = {Batch::Decode({0}), Batch::Decode({0}), Batch::Decode({0, 0, 0})};
+    for (const Batch& batch : batches) {
+      for (const bool baited : {false, true}) {
+        const size_t rows = batch.size();
+        const auto route = [&] {
+          ProjectOp op;
+          op.input = Upload(HostInput(random(), Input::kRmsNorm, rows, kHidden));
+          op.targets[op.target_count++] = {router, nullptr, Poisoned(rows * experts)};
+          return op;
+        };
+        const ProjectOp routing = route();
+        ExpertsUpOp up;
+        up.input = routing.input;
+        up.router_logits = routing.targets[0].out;
+        up.gate = up.up = raising;
+        ExpertsDownOp down;
+        down.down = lowering;
+        down.used = up.used = kUsed;
+        down.choices = up.choices = Poisoned<ExpertChoice>(rows * kUsed);
+        down.gate = up.gate_out = Poisoned(rows * kUsed * kWidth);
+        down.up = up.up_out = Poisoned(rows * kUsed * kWidth);
+        down.out = Poisoned(rows * kHidden);
+        std::vector<Op> ops = {routing, up, down};
+        if (baited) ops.insert(ops.begin(), route());
+
+        ExecuteAll(ops, batch);
+        const Floats at_once = Read(down.out, rows * kHidden);
+        ExpectChoices(Read(up.choices, rows * kUsed),
+                      naive::ChooseExperts(Read(up.router_logits, rows * experts), experts, kUsed));
+        for (const Op& op : ops) Execute(op, batch);
+        EXPECT_EQ(at_once, Read(down.out, rows * kHidden)) << experts << " experts, " << batch.Name();
+      }
+    }
   }
 }
 

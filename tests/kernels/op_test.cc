@@ -199,10 +199,15 @@ std::vector<OpTest::Bytes> OpTest::Snapshot() {
   return images;
 }
 
-void OpTest::RunOnce(Backend& runner, const Op& op, Step step) {
-  const size_t scratch_bytes = runner.footprint().ScratchBytes(op, step.phase, step.rows);
+void OpTest::RunOnce(Backend& runner, const std::vector<Op>& ops, Step step) {
+  size_t scratch_bytes = 0;
+  for (const Op& op : ops)
+    scratch_bytes = std::max(scratch_bytes, runner.footprint().ScratchBytes(op, step.phase, step.rows));
   step.scratch = Poisoned<std::byte>(scratch_bytes);
-  if (broken_ || !Check(runner.Run(op, step)) || !Check(Finish(runner))) return;
+  for (const Op& op : ops) {
+    if (broken_ || !Check(runner.Run(op, step))) return;
+  }
+  if (!Check(Finish(runner))) return;
   const Bytes guard(kGuardBytes, kPoison);
   for (const Buffer& buffer : buffers_) {
     if (!buffer.written || Read(buffer.start() + buffer.bytes, kGuardBytes) == guard) continue;
@@ -212,15 +217,15 @@ void OpTest::RunOnce(Backend& runner, const Op& op, Step step) {
   if (step.scratch != nullptr) buffers_.pop_back();
 }
 
-void OpTest::Execute(const Op& op, const Batch& batch) {
+void OpTest::ExecuteAll(const std::vector<Op>& ops, const Batch& batch) {
   const Step step = {batch.phase, static_cast<int>(batch.size()), Constant(batch.rows),
                      Constant(std::vector<uint32_t>{1})};
   const std::vector<Bytes> before = Snapshot();
-  RunOnce(*backend_, op, step);
+  RunOnce(*backend_, ops, step);
   const std::vector<Bytes> after = Snapshot();
   for (size_t i = 0; i < before.size(); ++i)
     Copy(buffers_[i].memory.get(), before[i].data(), before[i].size());
-  RunOnce(*others_[turn_++ % others_.size()], op, step);
+  RunOnce(*others_[turn_++ % others_.size()], ops, step);
   if (Snapshot() != after) Fail(batch.Name() + ": a second run gave other bits");
 }
 

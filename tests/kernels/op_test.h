@@ -76,7 +76,10 @@ class OpTest : public testing::TestWithParam<Device> {
 
   // Runs `op` twice from the same state, with poisoned scratch; with two thread counts or launch shapes. Both
   // runs must give the same bits, and neither may write past a buffer's end.
-  void Execute(const Op& op, const Batch& batch);
+  void Execute(const Op& op, const Batch& batch) { ExecuteAll({op}, batch); }
+
+  // The same for ops that are queued one right behind the other, and so may overlap.
+  void ExecuteAll(const std::vector<Op>& ops, const Batch& batch);
 
   void Expect(const std::string& what, const naive::Floats& got, const naive::Expected& want);
   void Expect(const std::string& what, const float* on_die, const naive::Expected& want);
@@ -100,7 +103,7 @@ class OpTest : public testing::TestWithParam<Device> {
   void Copy(void* to, const void* from, size_t bytes);
   void* Place(const void* values, size_t bytes, bool written);
   std::vector<Bytes> Snapshot();
-  void RunOnce(Backend& runner, const Op& op, Step step);
+  void RunOnce(Backend& runner, const std::vector<Op>& ops, Step step);
 
   Backend* backend_ = nullptr;
   Backend* second_backend_ = nullptr;
