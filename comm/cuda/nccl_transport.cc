@@ -50,9 +50,7 @@ class NcclTransport final : public Transport {
       NcclComm* comm = end_.group != nullptr ? end_.group.get() : end_.all.get();
       RETURN_IF_ERROR(
           nccl_.Check(nccl_.all_reduce(op.x, op.x, floats, Nccl::kFloat, Nccl::kSum, comm, die_.stream())));
-      // NCCL's work ends in a kernel, so ours may start as that drains. It saves over a microsecond a sum.
-      die_.queue().follows_kernel = step.phase == Phase::kDecode;
-      return absl::OkStatus();
+      return step.phase == Phase::kDecode ? die_.FollowForeignKernel() : absl::OkStatus();
     });
   }
 

@@ -72,6 +72,11 @@ cudaStream_t Die::stream() {
   return queue_.stream;
 }
 
+absl::Status Die::FollowForeignKernel() {
+  queue_.follows_kernel = true;
+  return queue_.dependent_launch ? foreign_.Note(queue_.stream) : absl::OkStatus();
+}
+
 absl::Status Die::TakeLaunchError() {
   RETURN_IF_ERROR(ToStatus(std::exchange(side_queue_.error, cudaSuccess), "a kernel's launch"));
   return ToStatus(std::exchange(queue_.error, cudaSuccess), "a kernel's launch");
@@ -190,6 +195,7 @@ absl::Status Die::Stamp(uint64_t* time) {
 }
 
 absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Status()> enqueue) {
+  foreign_.Forget();
   // Thread-local, so that all dies can capture at once.
   RETURN_IF_CUDA_ERROR(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal));
   const absl::Status enqueued = enqueue();
@@ -198,6 +204,7 @@ absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Stat
   const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(recorded, cudaGraphDestroy);
   RETURN_IF_ERROR(enqueued);
   RETURN_IF_ERROR(ended);
+  RETURN_IF_ERROR(foreign_.LetNextStartEarly(recorded));
 
   cudaGraphExec_t executable = nullptr;
   RETURN_IF_CUDA_ERROR(cudaGraphInstantiateWithFlags(&executable, recorded, 0));

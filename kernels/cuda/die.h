@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/foreign_kernels.h"
 #include "kernels/cuda/managed.h"
 #include "kernels/cuda/streams.h"
 #include "kernels/cuda/tuner.h"
@@ -49,6 +50,9 @@ class Die final : public Backend {
   // For queueing anything that is not one of our kernels.
   cudaStream_t stream();
 
+  // What was queued there last is a library's kernel, which the next of ours may overlap.
+  absl::Status FollowForeignKernel();
+
   // An event without timing, of this die, which must be current.
   static absl::StatusOr<Event> CreateEvent();
 
@@ -76,6 +80,7 @@ class Die final : public Backend {
   DieInfo info_;
   Queue queue_;
   Queue side_queue_;
+  ForeignKernels foreign_;               // Of the graph being captured.
   std::optional<ManagedBlock> managed_;  // Set if weights go in unified memory.
   Mailbox mailbox_;
   std::optional<Tuner> tuner_;

@@ -32,6 +32,11 @@ Stream& StreamToAwait(Call& call, cudaStream_t opaque) {
   return stream;
 }
 
+[[maybe_unused]] cudaError_t RefuseEdges(const char* name) {
+  Call(name).Report(Fault::kBeyondKepler, "a K80's graphs have only one kind of edge");
+  return Call::Fail(cudaErrorNotSupported);
+}
+
 }  // namespace
 
 extern "C" {
@@ -164,6 +169,32 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t queue) {
   for (const Work& work : graph->work) call.state().Execute(stream, work);
   return cudaSuccess;
 }
+
+#if CUDART_VERSION >= 13000
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t /*stream*/, cudaStreamCaptureStatus* /*status*/,
+                                     unsigned long long* /*id*/, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** /*nodes*/, const cudaGraphEdgeData** /*edges*/,
+                                     size_t* /*count*/) {
+  return RefuseEdges(__func__);
+}
+
+cudaError_t cudaGraphGetEdges(cudaGraph_t /*graph*/, cudaGraphNode_t* /*from*/, cudaGraphNode_t* /*to*/,
+                              cudaGraphEdgeData* /*edges*/, size_t* /*count*/) {
+  return RefuseEdges(__func__);
+}
+
+cudaError_t cudaGraphAddDependencies(cudaGraph_t /*graph*/, const cudaGraphNode_t* /*from*/,
+                                     const cudaGraphNode_t* /*to*/, const cudaGraphEdgeData* /*edges*/,
+                                     size_t /*count*/) {
+  return RefuseEdges(__func__);
+}
+
+cudaError_t cudaGraphRemoveDependencies(cudaGraph_t /*graph*/, const cudaGraphNode_t* /*from*/,
+                                        const cudaGraphNode_t* /*to*/, const cudaGraphEdgeData* /*edges*/,
+                                        size_t /*count*/) {
+  return RefuseEdges(__func__);
+}
+#endif
 
 }  // extern "C"
 }  // namespace tandem::fake
