@@ -93,12 +93,7 @@ absl::Status Crew::OnAllDies(absl::FunctionRef<absl::Status(Executor& die)> job)
     workers_->RunOnAll(locate).IgnoreError();
     stall = ExplainStall(dies, *waiter);
   }
-  if (!stall.ok()) {
-    failure_ = stall;
-  } else if (waiter != nullptr && waiter->in_pass() && info_.config.recording == Recording::kOff) {
-    failure_ = absl::DeadlineExceededError(
-        absl::StrCat(failure_.message(), ". With a report being recorded, this error names the layer"));
-  }
+  if (!stall.ok()) failure_ = stall;
   return failure_;
 }
 

@@ -92,9 +92,11 @@ absl::Status Executor::Prepare() {
   std::optional<Watchdog> watchdog;
   Guard(watchdog, 1);
   for (int rows = 1; rows <= config_.sequences; ++rows) decode_.push_back(CutDecode(rows));
+  // A transport that times out says where it waited, but a die may stall with none waiting for it.
+  Recorder::Track track = times_out() ? Recorder::Track::kLayers : Recorder::Track::kLegs;
+  if (backend_.info().kind == DieKind::kCpu) track = Recorder::Track::kNothing;  // See GuardOp.
   RETURN_IF_ERROR(recorder_.Prepare(program_, DecodeOps(1), index_ - index_ % GroupSize(config_),
-                                    config_.recording,
-                                    /*track=*/!times_out()));
+                                    config_.recording, track));
   return Finish();
 }
 

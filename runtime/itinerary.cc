@@ -1,5 +1,8 @@
 #include "runtime/itinerary.h"
 
+#include <optional>
+#include <utility>
+
 #include "runtime/plan/lower.h"
 
 namespace tandem {
@@ -36,6 +39,7 @@ Itinerary MakeItinerary(absl::Span<const Op> ops, absl::Span<const Label> labels
     open = true;
   };
 
+  std::optional<int> opened;
   const Label* next_label = labels.data();
   for (const Op& op : ops) {
     Itinerary::OpMarks& marks = itinerary.ops.emplace_back();
@@ -52,6 +56,8 @@ Itinerary MakeItinerary(absl::Span<const Op> ops, absl::Span<const Label> labels
     }
     if (timing == Timing::kByOps && TimesItself(op)) {
       marks.own = mark();
+      marks.opens_layer = std::exchange(opened, marks.layer) != marks.layer;
+      leg.timed_by_op = true;
       begin(leg);
       mark();
     } else {

@@ -18,6 +18,7 @@ struct Leg {
   size_t weight_bytes = 0;
   int begin = 0;  // Marks.
   int end = 0;
+  bool timed_by_op = false;
 
   bool is_exchange() const { return barrier != kNoBarrier; }
 };
@@ -29,6 +30,7 @@ struct Itinerary {
     int before = kNoMark;  // To be stamped before the op.
     int own = kNoMark;     // The first of the two that the op writes itself.
     int layer = kNoLayer;
+    bool opens_layer = false;  // It is the first of its layer, or of the head, to write its own.
   };
 
   std::vector<Leg> legs;

@@ -8,8 +8,9 @@
 namespace tandem {
 
 absl::Status Recorder::Prepare(const Program& program, absl::Span<const Op> one_row, int first_of_group,
-                               Recording recording, bool track) {
+                               Recording recording, Track track) {
   recording_ = recording != Recording::kOff;
+  by_layers_ = !recording_ && track == Track::kLayers;
   itineraries_[kOneRow] = MakeItinerary(one_row, program.decode_labels, first_of_group, Timing::kByOps);
   itineraries_[kRows] = MakeItinerary(program.decode, program.decode_labels, first_of_group, Timing::kByOps);
   const Timing timing = recording == Recording::kFine ? Timing::kStamped : Timing::kBarriers;
@@ -19,7 +20,7 @@ absl::Status Recorder::Prepare(const Program& program, absl::Span<const Op> one_
   ops.insert(ops.end(), {program.head, program.candidates});
   labels.insert(labels.end(), {Label{OpKind::kHead}, Label{OpKind::kCandidates}});
   itineraries_[kPrefillAndHead] = MakeItinerary(ops, labels, first_of_group, timing);
-  if (!recording_ && !track) return absl::OkStatus();
+  if (!recording_ && track == Track::kNothing) return absl::OkStatus();
 
   size_t marks = 0;
   for (int course = 0; course < kCourses; ++course) {
@@ -38,11 +39,15 @@ absl::Status Recorder::Stamp(int mark) {
   return backend_.Stamp(MarksIn(on_die_) + mark);
 }
 
-absl::Status Recorder::StampBefore(size_t index) { return Stamp(itinerary().ops[index].before); }
+absl::Status Recorder::StampBefore(size_t index) {
+  return IsSparse() ? absl::OkStatus() : Stamp(itinerary().ops[index].before);
+}
 
 OpTimes* Recorder::TimesOf(size_t index) const {
   const int mark = itinerary().ops[index].own;
   if (on_die_ == nullptr || mark == Itinerary::kNoMark) return nullptr;
+  const bool is_last = mark + 2 == itinerary().marks;
+  if (IsSparse() && !itinerary().ops[index].opens_layer && !is_last) return nullptr;
   return reinterpret_cast<OpTimes*>(MarksIn(on_die_) + mark);
 }
 
@@ -72,8 +77,11 @@ absl::StatusOr<size_t> Recorder::Locate() {
   }
   if (newest == count - 1) return 0;
   const std::vector<Leg>& legs = itinerary().legs;
-  return std::find_if(legs.begin(), legs.end(), [&](const Leg& leg) { return leg.end > newest; }) -
-         legs.begin();
+  // Among sparse marks, the newest only tells which op last opened a layer.
+  const auto holds = [&](const Leg& leg) {
+    return IsSparse() ? leg.timed_by_op && leg.end >= newest : leg.end > newest;
+  };
+  return std::find_if(legs.begin(), legs.end(), holds) - legs.begin();
 }
 
 }  // namespace tandem

@@ -17,12 +17,18 @@ class Recorder {
   // The kinds of pass. Each has its own itinerary, and its own marks in the die's memory.
   enum Course : uint8_t { kOneRow, kRows, kPrefill, kPrefillAndHead, kCourses };
 
+  // The marks that are written when not recording, so that Locate can find a stall.
+  enum class Track : uint8_t {
+    kNothing,
+    kLayers,  // In decode only those of each layer's first op, since all would slow a token.
+    kLegs,
+  };
+
   explicit Recorder(Backend& backend) : backend_(backend) {}
 
-  // `one_row` are the ops of such a decode step. With `track`, marks are written also when not recording, so
-  // that Locate can find a stall.
+  // `one_row` are the ops of such a decode step.
   absl::Status Prepare(const Program& program, absl::Span<const Op> one_row, int first_of_group,
-                       Recording recording, bool track);
+                       Recording recording, Track track);
 
   // The calls below are about this course.
   void Follow(Course course) { course_ = course; }
@@ -38,13 +44,14 @@ class Recorder {
   // Once the die has finished: adds the pass to the log.
   void Keep();
 
-  // The leg that a GPU die is in, with its pass unfinished.
+  // The leg that a GPU die is in, with its pass unfinished; under Track::kLayers, one of that layer.
   absl::StatusOr<size_t> Locate();
 
   const DieLog& log() const { return log_; }
   void ClearLog() { log_.clear(); }
 
  private:
+  bool IsSparse() const { return by_layers_ && (course_ == kOneRow || course_ == kRows); }
   absl::Status Stamp(int mark);
   uint64_t* MarksIn(const Memory& memory) const {
     return reinterpret_cast<uint64_t*>(memory.get()) + first_marks_[course_];
@@ -52,6 +59,7 @@ class Recorder {
 
   Backend& backend_;
   bool recording_ = false;
+  bool by_layers_ = false;
   Course course_ = kOneRow;
   std::array<Itinerary, kCourses> itineraries_;
   std::array<size_t, kCourses> first_marks_ = {};

@@ -346,8 +346,7 @@ TEST_F(TwoDevicesTest, AStalledDieThatNoneWaitsForIsNamed) {
   for (const Recording recording : {Recording::kOff, Recording::kOn}) {
     recording_ = recording;
     EXPECT_THAT(ErrorOf(Live("scheme=single graphs=off timeout=1")),
-                AllOf(HasSubstr("(cuda:1)"), HasSubstr("--timeout"),
-                      HasSubstr(recording == Recording::kOn ? "did not get past layer" : "With a report")));
+                AllOf(HasSubstr("(cuda:1)"), HasSubstr("--timeout"), HasSubstr("did not get past layer")));
   }
 }
 

@@ -162,5 +162,33 @@ TEST_P(LateDieTest, AStallNamesTheDieTheLayerAndTheBarrier) {
   EXPECT_EQ(engine.Prefill(1, {1}, 1).status(), status);
 }
 
+// The only die, or the last stage. CPU dies have a watchdog for this.
+class LoneDieTest : public VariantTest {};
+INSTANTIATE_TEST_SUITE_P(All, LoneDieTest, testing::ValuesIn(SupportedVariants([](const Variant& variant) {
+                           const Scheme scheme = variant.config.scheme;
+                           return IsUsual(variant) && variant.gpus > 0 &&
+                                  (scheme == Scheme::kSingle || scheme == Scheme::kLayer);
+                         })),
+                         testing::PrintToStringParamName());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(LoneDieTest);
+
+TEST_P(LoneDieTest, AStallWithNoneWaitingNamesTheDieAndTheLayer) {
+  const bool staged = scheme() == Scheme::kLayer;
+  const int late = staged ? 1 : 0;
+  Flags flags = {{"timeout", "1"}};
+  if (staged) flags["layer-split"] = "1,2";
+  for (const bool prefill : {false, true}) {
+    Delay delay(late, staged ? 1 : 2);
+    CREATE_OR_GIVE_UP(engine, EngineCaseNamed("qwen3_five_heads"), flags, delay.hooks());
+    ASSERT_OK(engine.Decode({{0, 1}}, 1));  // Its marks must not be taken for the next pass's.
+    delay.Set(milliseconds(3000));
+    const absl::Status status =
+        prefill ? engine.Prefill(0, {1, 2}, 1).status() : engine.Decode({{0, 1}}, 1).status();
+    EXPECT_TRUE(absl::IsDeadlineExceeded(status));
+    EXPECT_THAT(ErrorOf(status),
+                testing::StartsWith(engine.info().dies[late].die.name + " did not get past layer 2"));
+  }
+}
+
 }  // namespace
 }  // namespace tandem
