@@ -92,7 +92,6 @@ class Executor {
   Backend& backend() const { return backend_; }
   Recorder& recorder() { return recorder_; }
   bool times_out() const { return transport_ == nullptr || transport_->times_out(); }
-  bool in_pass() const { return in_pass_; }
   int index() const { return index_; }
 
  private:
