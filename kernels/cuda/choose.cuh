@@ -74,7 +74,7 @@ struct Logits {
   }
 };
 
-// Three times as quick, with a warp's maximum in one instruction. An expert's number takes the place of the
+// In fewer steps, given a warp's maximum in one instruction. An expert's number takes the place of the
 // last eight bits of its key, so this gives up, with a key of 0, if those bits might matter.
 TANDEM_DEVICE Ranked ChooseQuickly([[maybe_unused]] const Logits& logits, [[maybe_unused]] int experts,
                                    [[maybe_unused]] int used) {
