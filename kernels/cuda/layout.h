@@ -14,6 +14,8 @@ namespace tandem::cuda {
 
 inline constexpr int kSlabRows = 16;
 inline constexpr int kSlabCols = 256;
+// The matvec works in rounds: a block multiplies at most this many slabs before it adds their products up.
+inline constexpr int kRoundSlabs = 128;
 
 inline constexpr int kMaxDeltaHeadDim = 128;
 

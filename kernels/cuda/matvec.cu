@@ -119,7 +119,7 @@ void LaunchRow(Queue& queue, Job& job, int tiles) {
   const BlockShape shape = kShapes[tuning.shape - 1];
   job.early = tuning.early;
   job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs, matvec::kMaxStaged)) : 1;
-  job.round_tiles = matvec::kMaxSums / job.window_slabs;
+  job.round_tiles = kRoundSlabs / job.window_slabs;
   job.loading_warps = LoadingWarps(job, shape.threads / kWarp);
   const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs;
 

@@ -84,7 +84,7 @@ struct alignas(16) Target {
 
 struct Shared {
   Target targets[kMaxRunTiles];
-  Item items[kMaxSums];
+  Item items[kRoundSlabs];
   Source sources[kMaxStaged];
   Round round;
   Team team;
@@ -92,7 +92,7 @@ struct Shared {
   int32_t chosen[kWarp];
   float squares[kMaxStaged];
   float earlier_squares;  // Of the run's windows before this one.
-  float sums[kMaxSums * kSlabRows];
+  float sums[kRoundSlabs * kSlabRows];
   uint32_t table[kMaxTableWords];
 };
 static_assert(sizeof(Shared) + sizeof(float) * kMaxStaged * kSlabPitch <= 48 << 10);
@@ -134,7 +134,8 @@ struct Block {
         part.data + static_cast<size_t>(tile << team.tile_shift) * row_pitch + slab * slab_stride;
     constexpr int kStagedBytes = kSlabPitch * sizeof(float);
     // A tile's slabs follow each other in memory, as far as its part reaches.
-    const bool prefetches = job.overlaps && seat.thread < kMaxSums / 2 && (slab == 0 || slab_in_window == 0);
+    const bool prefetches =
+        job.overlaps && seat.thread < kRoundSlabs / 2 && (slab == 0 || slab_in_window == 0);
     const int slabs = prefetches ? min(part.slabs - slab, round.slabs - slab_in_window) : 0;
     return {{weights, slab_in_window * kStagedBytes, row_pitch},
             part.expert_bytes,

@@ -11,7 +11,6 @@
 namespace tandem::cuda::matvec {
 
 constexpr int kMaxStaged = 32;  // Slabs of input in shared memory.
-constexpr int kMaxSums = 128;   // Likewise, products of a slab that wait to be added up.
 constexpr int kPlainRows = 4;   // Tile height of the float types, whose matrices are few rows but many bytes.
 constexpr int kMaxParts = ProjectOp::kMaxTargets;
 
