@@ -16,6 +16,7 @@ case $* in
   *) say "unknown option $*; $usage" && exit 2 ;;
 esac
 
+check_toolkit_in_reach "$mode"
 need_host_toolchain
 choose_toolchain "$mode"
 options=(-DTANDEM_TESTS=OFF "${CUDA_OPTIONS[@]}")

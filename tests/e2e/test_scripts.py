@@ -151,6 +151,14 @@ def test_ubuntu_without_a_toolkit_is_told_how_to_get_one(folder):
     assert "--toolkit" in choose(folder, "auto", 11040, [37, 37], ["12.4"], UBUNTU, status=1).stderr
 
 
+@pytest.mark.parametrize(("installed", "fetches"), [([], False), (["12.4"], False), (["12.4", "11.4"], True)])
+def test_a_k80_build_on_ubuntu_fetches_no_compiler_without_a_toolkit(folder, installed, fetches):
+    machine = UBUNTU.replace("need_host_toolchain", "check_toolkit_in_reach k80; need_host_toolchain")
+    result = choose(folder, "k80", 11040, [37, 37], installed, machine, status=0 if fetches else 1)
+    assert (folder / "cache" / "portable").exists() == fetches
+    assert ("--toolkit" in result.stderr) != fetches
+
+
 def test_an_unknown_toolchain_is_refused(folder):
     result = setup_steps(folder, "need_host_toolchain", {"TANDEM_TOOLCHAIN": "mine"}, status=1)
     assert "system or portable" in result.stderr

@@ -8,8 +8,10 @@ cannot_fetch_cuda11() {
   fail "found no working CUDA 11.4 to 11.8, and can fetch one only on Debian 12 for x86-64. Download the" \
     "runfile of 11.8.0 from NVIDIA's CUDA Toolkit Archive, and install it without its driver, which has dropped" \
     "the K80: sudo sh cuda_11.8.0_520.61.05_linux.run --silent --toolkit --override. If it goes elsewhere" \
-    "than /usr/local, set CUDACXX to its nvcc. The portable tarball needs no toolkit: see docs/k80.md."
+    "than /usr/local, set CUDACXX to its nvcc. Or make the portable tarball on another machine: see docs/k80.md."
 }
+
+can_fetch_cuda11() { [[ $(uname -m) == x86_64 && $(distribution) == "debian 12" ]]; }
 
 # Prints a sources.list line for bookworm's non-free part of each mirror that serves this machine's
 # bookworm main.
@@ -36,7 +38,7 @@ download_cuda11() {
 # Debian scatters the toolkit over /usr. This gathers it in NVIDIA's layout, which CMake and clang expect.
 unpack_cuda11() {
   local prefix=$1 work=$1/work deb
-  [[ $(uname -m) == x86_64 && $(distribution) == "debian 12" ]] || cannot_fetch_cuda11
+  can_fetch_cuda11 || cannot_fetch_cuda11
   say "fetching CUDA 11.8 into $prefix (1.1 GB, once)"
   download_cuda11 "$work"
   for deb in "$work"/*.deb; do

@@ -109,6 +109,16 @@ use_private_toolkit() {
     fail "CUDA 11.8 does not work; unset CUDAHOSTCXX if it is set, or delete $CUDA11 to fetch it again"
 }
 
+# check_toolkit_in_reach auto|k80|cpu: fails a K80 build that can have no toolkit, before anything is fetched.
+check_toolkit_in_reach() {
+  local nvcc
+  [[ $1 == k80 && -z ${CUDACXX:-} && ! -f $CUDA11/.complete ]] && ! can_fetch_cuda11 || return 0
+  while read -r nvcc; do
+    ! suits "$nvcc" "" 37 || return 0
+  done < <(installed_toolkits)
+  cannot_fetch_cuda11
+}
+
 # choose_toolchain auto|k80|cpu: fetches what is missing, and sets BUILD and CUDA_OPTIONS.
 # shellcheck disable=SC2034  # The callers read them.
 choose_toolchain() {
