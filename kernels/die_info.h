@@ -24,6 +24,7 @@ struct DieInfo {
   int multiprocessors = 0;  // Of a GPU, as are the rest.
   double gigahertz = 0;
   bool tensor_cores = false;  // Prefill uses them.
+  int launch_choices = 0;     // The most ways to launch an op that tuning chooses among.
 
   // Each multiprocessor has four schedulers. Kepler's can issue two at once, which is not counted on.
   double instructions_per_us() const { return 4e3 * multiprocessors * gigahertz; }

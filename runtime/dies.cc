@@ -79,7 +79,7 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
   return backends;
 }
 
-absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
+absl::StatusOr<Backends> OpenGpuDies(RunConfig& config, const Hooks& hooks) {
   // NCCL is loaded only if it is needed, but a mistyped path must not pass unnoticed.
   std::error_code ignored;
   if (config.nccl_lib.find('/') != std::string::npos &&
@@ -91,6 +91,7 @@ absl::StatusOr<Backends> OpenGpuDies(RunConfig& config) {
                          config.dies.partition_sms, config.math};
   options.kepler = config.kernels == KernelSet::kKepler;
   options.managed = config.memory == MemoryKind::kManaged;
+  options.launch_choice = hooks.launch_choice;
   const bool single = config.scheme == Scheme::kSingle;
   if (single) options.devices.resize(1);
   ASSIGN_OR_RETURN(Backends backends, CreateCudaBackends(options));
@@ -121,7 +122,7 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
 
   const bool cpu = config.dies.kind == DieKind::kCpu;
   Dies dies;
-  ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(config));
+  ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(config, hooks));
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
   if (!cpu && dies.backends.size() > 1 && !AvoidsPeerAccess(config))

@@ -1,4 +1,4 @@
-// Ways into an engine, for tests that watch it or make it fail. All may be left empty.
+// Ways into an engine, for the doctor and for tests that watch it or make it fail. All may be left empty.
 #pragma once
 
 #include <functional>
@@ -27,6 +27,9 @@ struct Hooks {
 
   // What a call into the driver may take, beyond any wait for a die, before the process is ended.
   absl::Duration driver_patience = absl::Minutes(1);
+
+  // As CudaOptions::launch_choice.
+  int launch_choice = 0;
 };
 
 }  // namespace tandem

@@ -4,6 +4,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/cuda/library.h"
+#include "kernels/cuda/scratch.h"
 
 namespace tandem::cuda {
 namespace {
@@ -53,7 +54,8 @@ absl::StatusOr<std::unique_ptr<Blas>> Blas::Create(const Queue& queue, void* wor
   std::unique_ptr<Blas> blas(new Blas());
   RETURN_IF_ERROR(Check(api.create(&blas->handle_), "start"));
   RETURN_IF_ERROR(Check(api.set_stream(blas->handle_, queue.stream), "take its stream"));
-  RETURN_IF_ERROR(Check(api.set_workspace(blas->handle_, workspace, kWorkspaceBytes), "take its work space"));
+  RETURN_IF_ERROR(
+      Check(api.set_workspace(blas->handle_, workspace, kBlasWorkspaceBytes), "take its work space"));
   if (api.set_sm_count != nullptr)
     RETURN_IF_ERROR(Check(api.set_sm_count(blas->handle_, queue.sms), "take the die's size"));
   return blas;

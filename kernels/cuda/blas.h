@@ -12,9 +12,7 @@ namespace tandem::cuda {
 // A die's cuBLAS handle. It uses only Sgemm, which a K80 has.
 class Blas {
  public:
-  static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
-
-  // For the current device. `workspace` has kWorkspaceBytes.
+  // For the current device. `workspace` has kBlasWorkspaceBytes.
   static absl::StatusOr<std::unique_ptr<Blas>> Create(const Queue& queue, void* workspace);
   ~Blas();
 

@@ -9,7 +9,7 @@
 #include "kernels/base/watchdog.h"
 #include "kernels/cuda/die.h"
 #include "kernels/cuda/errors.h"
-#include "kernels/cuda/uploader.h"
+#include "kernels/cuda/scratch.h"
 
 namespace tandem {
 namespace {
@@ -88,12 +88,9 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
   }
 
   DieInfo info;
-  // The context exists by now, and no call tells its size: most of it is stack space for every thread.
-  const size_t context_bytes = 64 * kMiB + all_sms * (7 * kMiB / 2);
-  const size_t library_bytes = 96 * kMiB;  // cuBLAS's own, kernels and graphs.
-  info.free_bytes = std::min(total_bytes, free_bytes + context_bytes) / sharers;
-  info.overhead_bytes =
-      context_bytes / sharers + library_bytes + cuda::Blas::kWorkspaceBytes + cuda::Uploader::kPieceBytes;
+  // The context exists by now, and counts as overhead.
+  info.free_bytes = std::min(total_bytes, free_bytes + cuda::ContextBytes(all_sms)) / sharers;
+  info.overhead_bytes = cuda::OverheadBytes(all_sms, sharers);
   info.can_page = pages != 0;
   // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
   info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;

@@ -31,7 +31,7 @@ struct CudaOptions {
   Math math = Math::kFast;
   bool kepler = false;    // Run only the code that a K80 would.
   bool managed = false;   // Weights go in unified memory.
-  int launch_choice = 0;  // For tests: above 0, every op takes this one of its launch shapes, counted round.
+  int launch_choice = 0;  // Above 0, every op takes this one of its launch shapes, counted round.
 };
 
 absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const CudaOptions& options);

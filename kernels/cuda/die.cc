@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/batched.h"
 #include "kernels/cuda/errors.h"
+#include "kernels/cuda/scratch.h"
 #include "kernels/cuda/uploader.h"
 
 namespace tandem::cuda {
@@ -52,11 +53,12 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   die->tuner_.emplace(absl::StrCat(name.substr(0, name.rfind(" (")), ", ", die->queue_.sms, " SMs, sm_",
                                    architecture, " code of CUDA ", CUDART_VERSION / 1000),
                       die->queue_.dependent_launch, options.launch_choice);
+  die->info_.launch_choices = die->tuner_->MostChoices();
   if (die->queue_.dependent_launch) {
     ASSIGN_OR_RETURN(die->hints_, die->Allocate(kHints * sizeof(float)));
     die->queue_.hints = reinterpret_cast<float*>(die->hints_.get());
   }
-  ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(Blas::kWorkspaceBytes));
+  ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(kBlasWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
   return die;

@@ -127,6 +127,18 @@ struct CandidatesScratch {
   uint32_t* maxima;
 };
 
+inline constexpr size_t kBlasWorkspaceBytes = size_t{32} << 20;
+inline constexpr size_t kUploadPieceBytes = size_t{16} << 20;
+
+// No call tells the size of a context. Most of it is stack space for every thread of the card.
+constexpr size_t ContextBytes(int card_sms) { return (size_t{64} << 20) + card_sms * (size_t{7} << 19); }
+
+// DieInfo::overhead_bytes, for one of `sharers` dies of a card.
+constexpr size_t OverheadBytes(int card_sms, size_t sharers) {
+  constexpr size_t kLibraryBytes = size_t{96} << 20;  // cuBLAS's own, kernels and graphs.
+  return ContextBytes(card_sms) / sharers + kLibraryBytes + kBlasWorkspaceBytes + kUploadPieceBytes;
+}
+
 const Footprint& CudaFootprint();
 
 }  // namespace tandem::cuda

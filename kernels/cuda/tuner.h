@@ -19,6 +19,9 @@ class Tuner {
 
   Tuning For(const Op& op, const Step& step) const;
 
+  // Of the matvec, which has the most, and beside the rule of thumb.
+  int MostChoices() const { return Choices(ProjectOp()) - 1; }
+
  private:
   int Shapes(const Op& op) const;
   int Choices(const Op& op) const;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cuda/errors.h"
+#include "kernels/cuda/scratch.h"
 
 namespace tandem::cuda {
 namespace {
@@ -31,9 +32,9 @@ void Gather(RowSource source, int64_t first, int64_t count, size_t row_bytes, ui
 
 absl::StatusOr<std::unique_ptr<Uploader>> Uploader::Create(Die& die) {
   auto uploader = std::make_unique<Uploader>();
-  ASSIGN_OR_RETURN(uploader->on_device_, die.Allocate(kPieceBytes));
+  ASSIGN_OR_RETURN(uploader->on_device_, die.Allocate(kUploadPieceBytes));
   for (Buffer& buffer : uploader->buffers_) {
-    ASSIGN_OR_RETURN(buffer.pinned, die.AllocateHost(kPieceBytes));
+    ASSIGN_OR_RETURN(buffer.pinned, die.AllocateHost(kUploadPieceBytes));
     ASSIGN_OR_RETURN(buffer.copied, Die::CreateEvent());
   }
   return uploader;
@@ -43,7 +44,7 @@ absl::Status Uploader::Upload(Die& die, const Matrix& matrix, RowSource source) 
   const size_t row_bytes = RowBytes(matrix.type, matrix.cols);
   const int expert_tiles = TileCount(matrix);
   const int all_tiles = expert_tiles * matrix.count;
-  const int piece_tiles = static_cast<int>(kPieceBytes / (row_bytes * kSlabRows));
+  const int piece_tiles = static_cast<int>(kUploadPieceBytes / (row_bytes * kSlabRows));
   if (piece_tiles == 0) return absl::InternalError("a matrix is too wide to upload");
   const auto first_row = [&](int64_t tile) {
     return tile / expert_tiles * matrix.rows + tile % expert_tiles * kSlabRows;

@@ -10,8 +10,6 @@ namespace tandem::cuda {
 // the bus and is repacked.
 class Uploader {
  public:
-  static constexpr size_t kPieceBytes = size_t{16} << 20;
-
   static absl::StatusOr<std::unique_ptr<Uploader>> Create(Die& die);
   absl::Status Upload(Die& die, const Matrix& matrix, RowSource source);
 

@@ -12,14 +12,14 @@ Machine K80Machine(const std::vector<int>& devices) {
     DieInfo& die = machine.dies.emplace_back();
     die.kind = DieKind::kCuda;
     die.name = absl::StrCat("Tesla K80 (cuda:", device, ")");
+    die.multiprocessors = 13;
     die.free_bytes = size_t{11441} << 20;
-    die.overhead_bytes = size_t{200} << 20;
+    die.overhead_bytes = cuda::OverheadBytes(die.multiprocessors, /*sharers=*/1);
     die.can_page = false;
     die.prefill_rows = 512;
     die.read_gb_per_s = 150;
     die.launch_us = 5;
     die.prefill_tflops = 1.5;
-    die.multiprocessors = 13;
     die.gigahertz = 0.745;
   }
   return machine;

@@ -24,6 +24,7 @@ class FakeDoctorTest : public testing::Test {
     };
     const Facts facts = {{}, ReadToolkit(), ListGpus()};
     EXPECT_EQ(Examine(facts, *OpenSensors("/none"), ConfigOf(flags), keep, hooks).ok(), last.empty());
+    peer_accesses_ = machine.Calls("cudaDeviceEnablePeerAccess");
     EXPECT_THAT(machine.Shutdown(), testing::IsEmpty());
     EXPECT_FALSE(machine.HasContext(0));
   }
@@ -38,6 +39,7 @@ class FakeDoctorTest : public testing::Test {
   }
 
   std::map<std::string, Finding> found_;
+  int peer_accesses_ = 0;
 };
 
 // The fake's P100s have code in this program, and its K80s have none.
@@ -72,6 +74,16 @@ TEST_F(FakeDoctorTest, ALinkThatLosesDataFails) {
   Run(WithCode(fake::Link::kLying), "dies=cuda:1,2", "link cuda:1,2");
   EXPECT_THAT(Said("link cuda:1,2"),
               testing::ContainsRegex("failed: .*did not arrive.* => turn the IOMMU off"));
+  EXPECT_GT(peer_accesses_, 0);
+}
+
+TEST_F(FakeDoctorTest, CommHostReachesItsTransportWithoutTouchingTheLink) {
+  Run(WithCode(fake::Link::kLying), "dies=cuda:1,2 comm=host");
+  EXPECT_EQ(peer_accesses_, 0);
+  for (const char* check : {"link", "transport peer", "remote weights", "transport nccl"})
+    EXPECT_THAT(Said(check), HasSubstr("not checked: --comm host")) << check;
+  EXPECT_THAT(Said("weights Q3_K"), HasSubstr("wrong results"));
+  EXPECT_THAT(Said("transport host"), HasSubstr("wrong logits"));
 }
 
 }  // namespace

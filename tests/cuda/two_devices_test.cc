@@ -89,6 +89,7 @@ class TwoDevicesTest : public testing::Test {
     Hooks hooks;
     hooks.kernels_run = false;
     hooks.driver_patience = driver_patience_;
+    hooks.launch_choice = launch_choice_;
     std::unique_ptr<Engine> engine;
     absl::Status status = OnNewThread([&]() -> absl::Status {
       ASSIGN_OR_RETURN(engine, Engine::Create(model, config, {}, hooks));
@@ -113,6 +114,7 @@ class TwoDevicesTest : public testing::Test {
   fake::Sabotage sabotage_;
   bool last_token_stalls_ = false;
   Recording recording_ = Recording::kOff;
+  int launch_choice_ = 0;
   absl::Duration driver_patience_ = Hooks().driver_patience;
   std::ostringstream log_;
 
@@ -245,6 +247,27 @@ TEST_F(TwoDevicesTest, TheCostModelCountsTheLaunchesThatAreMade) {
 }
 
 // A first launch loads the kernel, which can wait for ever for another die's that is waiting for this one.
+TEST_F(TwoDevicesTest, TheK80ProfileAllowsTheDriverWhatARunDoes) {
+  ASSERT_OK(Run("scheme=tp comm=peer"));
+  const DieInfo assumed = K80Machine({1}).dies[0];
+  EXPECT_EQ(info_.dies[0].die.multiprocessors, assumed.multiprocessors);
+  EXPECT_EQ(info_.dies[0].die.overhead_bytes, assumed.overhead_bytes);
+}
+
+TEST_F(TwoDevicesTest, AHookChoosesTheLaunchShape) {
+  for (const auto& [choice, threads] : {std::pair{1, 512}, {4, 256}}) {
+    launch_choice_ = choice;
+    ASSERT_OK(Run("scheme=tp comm=peer"));
+    int products = 0;
+    for (const fake::Launch& launch : machine_->LastLaunches(1, token_launches_)) {
+      if (!absl::StrContains(launch.name, "matvec6Kernel")) continue;
+      ++products;
+      EXPECT_EQ(launch.threads, threads);
+    }
+    EXPECT_GT(products, 0);
+  }
+}
+
 TEST_F(TwoDevicesTest, EveryDecodeKernelFirstRunsBeforeAnyDieWaits) {
   ASSERT_OK(Run("scheme=layer"));
   for (const int device : {1, 2}) {

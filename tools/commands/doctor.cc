@@ -21,6 +21,7 @@ using doctor::Verdict;
 
 constexpr EngineOption kDoctorOptions[] = {
     {"dies", "auto (all GPUs like those that a run takes, else cpu:2); cuda:0,1, split:0[:SMS] or cpu:N"},
+    {"comm", "auto checks every transport; host only that one, and leaves peer access alone"},
     {"kernels", "auto; kepler checks the K80's code path, on any GPU"},
     {"nccl-lib", "The libnccl.so.2 to check"},
     {"timeout", "Seconds that one step of a check may take. Default: 30"}};
@@ -57,6 +58,8 @@ class DoctorCommand final : public Command {
   absl::Status Run() override {
     if (const absl::Status status = Validate(config_); !status.ok())
       return UsageError(std::string{status.message()});
+    if (config_.comm != Comm::kAuto && config_.comm != Comm::kHost)
+      return UsageError("doctor takes --comm auto, which checks every transport, or --comm host");
     ASSIGN_OR_RETURN(Destination json, Destination::Open(json_path_, {}));
     spdlog::set_level(spdlog::level::err);  // Dozens of engines start, and the findings say what they would.
     const auto show = [&](const Finding& finding) { return json.PrintBeside(LinesOf(finding)); };

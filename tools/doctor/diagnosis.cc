@@ -63,6 +63,19 @@ std::string DriverName(const Facts& facts) {
                 DriverCuda(facts) > 0 ? StrCat(" (", CudaName(DriverCuda(facts)), ")") : "");
 }
 
+// Names the first link that is narrower than it can be, if any. An idle card lowers its link's speed, so
+// only the width tells of a fault.
+std::string MissingLanes(const probe::Topology& topology) {
+  std::string narrow;
+  const auto look = [&](const std::string& name, const auto& now, const auto& most) {
+    if (narrow.empty() && now && most && now->lanes < most->lanes)
+      narrow = StrCat(name, " has ", now->lanes, " of its ", most->lanes, " PCIe lanes");
+  };
+  for (const probe::GpuFacts& gpu : topology.gpus) look(NameOf(gpu.info), gpu.pci_now, gpu.pci_max);
+  look("the switch", topology.switch_now, topology.switch_max);
+  return narrow;
+}
+
 }  // namespace
 
 std::string NameOf(const GpuInfo& gpu) { return StrCat("cuda:", gpu.ordinal); }
@@ -219,15 +232,16 @@ Finding JudgeLink(const GpuInfo& a, const GpuInfo& b, const absl::StatusOr<probe
                 : kOpenLink};
   }
   std::string detail = "peer access carries test data both ways";
-  if (!topology->pci_switch.empty())
-    absl::StrAppend(&detail, ", through the switch at ", topology->pci_switch);
-  for (const probe::GpuFacts& gpu : topology->gpus) {
-    // An idle card lowers its link's speed, so only the width tells of a fault.
-    if (!gpu.pci_now || !gpu.pci_max || gpu.pci_now->lanes >= gpu.pci_max->lanes) continue;
-    return {check, Verdict::kWarning,
-            StrCat(detail, ", but ", NameOf(gpu.info), " has ", gpu.pci_now->lanes, " of its ",
-                   gpu.pci_max->lanes, " PCIe lanes"),
+  const bool switched = !topology->pci_switch.empty();
+  if (switched) absl::StrAppend(&detail, "; both are behind the switch at ", topology->pci_switch);
+  if (const std::string narrow = MissingLanes(*topology); !narrow.empty()) {
+    return {check, Verdict::kWarning, StrCat(detail, ", but ", narrow),
             "seat the card in a slot that has all its lanes, without a riser"};
+  }
+  const auto& gpus = topology->gpus;
+  if (switched && std::any_of(gpus.begin(), gpus.end(), [](const auto& gpu) { return gpu.behind_iommu; })) {
+    return {check, Verdict::kWarning, detail + ", but the IOMMU is on, so data may go round by the CPU",
+            StrCat("measure the link with tandem probe; if it is slow, ", kOpenLink)};
   }
   if (topology->limit) absl::StrAppend(&detail, "; limited by ", topology->limit->source);
   return {check, Verdict::kOk, detail};

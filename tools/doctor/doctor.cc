@@ -15,6 +15,8 @@
 namespace tandem::doctor {
 namespace {
 
+constexpr char kHostOnly[] = "--comm host leaves it out";
+
 using Backends = std::vector<std::unique_ptr<Backend>>;
 
 absl::StatusOr<Backends> Open(const DieSelection& dies) {
@@ -67,6 +69,7 @@ class Examiner {
   }
 
   bool OnCpu() const { return config_.dies.kind == DieKind::kCpu; }
+  bool HostOnly() const { return config_.comm == Comm::kHost; }
 
   Verdict Add(const Finding& finding) {
     if (shown_.ok()) shown_ = show_(finding);
@@ -135,7 +138,8 @@ class Examiner {
       return false;
     }
     if (gpus.size() == 1) Skip("link", "it takes two GPUs");
-    for (size_t i = 1; i < gpus.size(); ++i) {
+    if (gpus.size() > 1 && HostOnly()) Skip("link", kHostOnly);
+    for (size_t i = 1; i < gpus.size() && !HostOnly(); ++i) {
       const Watchdog watchdog = Guard("link");
       const auto topology = TestLink(gpus[i - 1].ordinal, gpus[i].ordinal, hooks_.kernels_run);
       Add(JudgeLink(gpus[i - 1], gpus[i], topology));
@@ -190,7 +194,9 @@ class Examiner {
     }
     const TransportChecker checker(config, hooks_);
     for (const TransportCase& test : TransportCases(*config.dies.kind)) {
-      if (test.uses_nccl() && !has_nccl_) {
+      if (HostOnly() && test.comm != Comm::kHost) {
+        Skip(test.check, kHostOnly);
+      } else if (test.uses_nccl() && !has_nccl_) {
         Skip(test.check, "NCCL does not load");
       } else if (test.needs_peer_access() && !has_peer_access_) {
         Skip(test.check, "it needs peer access");

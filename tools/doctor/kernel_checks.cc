@@ -197,6 +197,39 @@ TinyModel Smallest(const char* architecture) {
   return model;
 }
 
+struct Tally {
+  double exact = 0, fast = 0;  // The largest errors.
+  int shapes = 0;
+};
+
+// Stops at the first fault, and names the settings that it came under.
+absl::Status CheckDie(const KernelCase& test, const Checkpoint& model, const Expected& expected,
+                      RunConfig config, Hooks hooks, Tally& tally) {
+  int shapes = 0;
+  hooks.opened = [&, also = hooks.opened](int die, Backend& backend) {
+    if (test.every_shape) shapes = backend.info().launch_choices;
+    if (also) also(die, backend);
+  };
+  const auto run = [&](Math math, int shape, double& largest) -> absl::Status {
+    config.math = math;
+    hooks.launch_choice = shape;
+    const absl::StatusOr<double> error = Compare(test, model, expected, config, hooks);
+    if (!error.ok()) {
+      return {error.status().code(),
+              absl::StrCat(ToString(config.dies), ", --math ", std::string(ToString(math)),
+                           shape > 0 ? absl::StrCat(", launch shape ", shape) : "", ": ",
+                           error.status().message())};
+    }
+    largest = std::max(largest, *error);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(run(Math::kExact, 0, tally.exact));
+  if (test.also_fast) RETURN_IF_ERROR(run(Math::kFast, 0, tally.fast));
+  for (int shape = 1; shape <= shapes; ++shape) RETURN_IF_ERROR(run(Math::kExact, shape, tally.exact));
+  tally.shapes = std::max(tally.shapes, shapes);
+  return absl::OkStatus();
+}
+
 std::string RemedyFor(const RunConfig& config) {
   if (config.dies.kind == DieKind::kCpu)
     return "undo any overclocking, and test the machine's memory; if both are sound, report this output as a "
@@ -244,7 +277,16 @@ std::vector<KernelCase> KernelCases() {
   TinyModel wordy = Smallest("llama");
   wordy.width = 32;
   wordy.vocabulary = 20000;
-  cases.push_back({kCandidates, wordy, {kCandidates}});
+  cases.push_back({kCandidates, wordy, {kCandidates, TypeName(DType::kF32)}});
+
+  // On a K80, a block's share of this head is more than it multiplies in one round or writes in one run.
+  TinyModel tall = Smallest("qwen35moe");
+  tall.types = {DType::kQ3_K};
+  tall.layers = tall.attention_interval = 2;
+  tall.width = 1280;
+  tall.vocabulary = 21000;
+  cases.push_back({"long products", tall, {TypeName(DType::kQ3_K), kDeltaRule}});
+  cases.back().every_shape = true;
   return cases;
 }
 
@@ -261,24 +303,17 @@ Finding CheckKernels(const KernelCase& test, const RunConfig& config, const Hook
   one.kv = test.kv;
   const int dies = config.dies.kind == DieKind::kCuda ? DieCount(config.dies) : 1;
   std::vector<std::string> faults;
-  double errors[2] = {};  // Exact, and fast.
+  Tally tally;
   for (int die = 0; die < dies; ++die) {
     if (config.dies.kind == DieKind::kCuda) one.dies.devices = {config.dies.devices[die]};
-    for (int fast = 0; fast <= (test.also_fast ? 1 : 0); ++fast) {
-      one.math = fast != 0 ? Math::kFast : Math::kExact;
-      const absl::StatusOr<double> error = Compare(test, model, *expected, one, hooks);
-      if (!error.ok()) {
-        faults.push_back(absl::StrCat(ToString(one.dies), ", --math ", std::string(ToString(one.math)), ": ",
-                                      error.status().message()));
-        break;
-      }
-      errors[fast] = std::max(errors[fast], *error);
-    }
+    const absl::Status status = CheckDie(test, model, *expected, one, hooks, tally);
+    if (!status.ok()) faults.emplace_back(status.message());
   }
   if (!faults.empty()) return {test.check, Verdict::kFailed, absl::StrJoin(faults, "; "), RemedyFor(config)};
-  return {test.check, Verdict::kOk,
-          absl::StrFormat("largest error %.2g%s", errors[0],
-                          test.also_fast ? absl::StrFormat(", and %.2g under --math fast", errors[1]) : "")};
+  std::string detail = absl::StrFormat("largest error %.2g", tally.exact);
+  if (test.also_fast) absl::StrAppendFormat(&detail, ", and %.2g under --math fast", tally.fast);
+  if (tally.shapes > 0) absl::StrAppend(&detail, ", in ", tally.shapes, " launch shapes");
+  return {test.check, Verdict::kOk, detail};
 }
 
 }  // namespace tandem::doctor

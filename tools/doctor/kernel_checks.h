@@ -17,7 +17,8 @@ struct KernelCase {
   TinyModel model;
   std::vector<std::string> subjects;  // The results that count: of a weight type, or of another kind of op.
   DType kv = DType::kF32;
-  bool also_fast = false;  // Under --math fast too.
+  bool also_fast = false;    // Under --math fast too.
+  bool every_shape = false;  // On GPUs, in each launch shape that tuning may choose too.
 };
 
 std::vector<KernelCase> KernelCases();

@@ -1,6 +1,7 @@
 #include "tools/probe/topology.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <fstream>
 
 #include "absl/strings/ascii.h"
@@ -38,6 +39,12 @@ std::optional<PciLink> ReadPciLink(const std::string& address, const std::string
   return std::nullopt;
 }
 
+bool IsBehindIommu(const std::string& address, const std::string& pci_devices) {
+  std::error_code unreadable;
+  return std::filesystem::exists(
+      absl::StrCat(pci_devices, "/", absl::AsciiStrToLower(address), "/iommu_group"), unreadable);
+}
+
 // Only the GPUs' own ends count, since the bridges that a virtual machine shows are made up.
 LinkLimit LimitBetween(const GpuFacts& a, const GpuFacts& b, bool nvlink) {
   if (nvlink) return {std::min(a.memory_gb_per_s, b.memory_gb_per_s), "the peak rate of the dies' memory"};
@@ -62,6 +69,7 @@ absl::StatusOr<Topology> DescribeTopology(const std::vector<Backend*>& dies, con
     ASSIGN_OR_RETURN(GpuFacts gpu, QueryGpu(*die));
     gpu.pci_now = ReadPciLink(gpu.info.pci_address, "current");
     gpu.pci_max = ReadPciLink(gpu.info.pci_address, "max");
+    gpu.behind_iommu = IsBehindIommu(gpu.info.pci_address);
     topology.gpus.push_back(std::move(gpu));
   }
   const GpuFacts& a = topology.gpus[0];
@@ -78,6 +86,10 @@ absl::StatusOr<Topology> DescribeTopology(const std::vector<Backend*>& dies, con
     if (absl::IsDataLoss(alone->status())) direction.test = alone->status();
   }
   topology.pci_switch = SharedSwitch(a.info, b.info);
+  if (!topology.pci_switch.empty()) {
+    topology.switch_now = ReadPciLink(topology.pci_switch, "current");
+    topology.switch_max = ReadPciLink(topology.pci_switch, "max");
+  }
   topology.limit = LimitBetween(a, b, nvlink);
   return topology;
 }

@@ -28,6 +28,8 @@ struct PciLink {
 std::optional<PciLink> ReadPciLink(const std::string& address, const std::string& state,
                                    const std::string& pci_devices = kPciDevices);
 
+bool IsBehindIommu(const std::string& address, const std::string& pci_devices = kPciDevices);
+
 struct GpuFacts {
   GpuInfo info;
   size_t cache_bytes = 0;
@@ -36,6 +38,7 @@ struct GpuFacts {
   bool memory_pools = false;
   std::optional<PciLink> pci_now;  // An idle card slows its link down.
   std::optional<PciLink> pci_max;
+  bool behind_iommu = false;
 };
 
 struct Direction {
@@ -56,6 +59,8 @@ struct Topology {
   std::vector<GpuFacts> gpus;  // One for each die; none for CPU dies.
   std::vector<Direction> directions;
   std::string pci_switch;
+  std::optional<PciLink> switch_now;  // Its link towards the host: for a K80, the slot's.
+  std::optional<PciLink> switch_max;
   std::optional<LinkLimit> limit;
   absl::Status peer_access;  // Why the dies may not use each other's memory.
 };

@@ -132,6 +132,15 @@ TEST(DiagnosisTest, JudgesTheLink) {
   EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kOk, "both ways", "");
   gpu.pci_now->lanes = 4;
   EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kWarning, "4 of its 16", "slot");
+  gpu.pci_now->lanes = 16;
+  topology.pci_switch = "0000:02:00.0";
+  topology.switch_now = topology.switch_max = {8, 16};
+  EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kOk, "behind the switch at 0000:02:00.0", "");
+  topology.switch_now->lanes = 1;
+  EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kWarning, "the switch has 1 of its 16", "riser");
+  topology.switch_now->lanes = 16;
+  gpu.behind_iommu = true;
+  EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kWarning, "the IOMMU is on", "tandem probe");
   topology.peer_access = absl::UnavailableError("not offered");
   EXPECT_FINDING(JudgeLink(K80(0), K80(1), topology), kWarning, "not offered", "IOMMU");
   topology.peer_access = absl::DataLossError("lost");
@@ -227,6 +236,15 @@ TEST(KernelCheckTest, CatchesTheDeltaRuleTheRoutingAndTheCandidates) {
   EXPECT_FINDING(CheckSpoiled("delta rule", spoil), kFailed, "the delta rule in decode of 2 rows", "");
   EXPECT_FINDING(CheckSpoiled("routing", spoil), kFailed, "the choice of experts in decode of 2 rows", "");
   EXPECT_FINDING(CheckSpoiled("candidates", spoil), kFailed, "candidates in decode of 2 rows", "");
+}
+
+TEST(KernelCheckTest, JudgesTheHeadOfTheLongProducts) {
+  const auto spoil = [](const Op& op, const Step& step) {
+    const auto* project = std::get_if<ProjectOp>(&op);
+    if (project != nullptr && project->targets[0].matrix.rows > 20000 && step.rows == 2)
+      Scale(project->input.x, project->targets[0].matrix.cols / 2, 1.05F);
+  };
+  EXPECT_FINDING(CheckSpoiled("long products", spoil), kFailed, "the matrix product in decode of 2 rows", "");
 }
 
 // Passes its trial, which has at most three rows, and then spoils sums or messages of four.

@@ -341,6 +341,9 @@ TEST_F(PciTest, ReadsTheLinkAndTheSwitchAsLinuxShowsThem) {
   EXPECT_FALSE(ReadPciLink(c.pci_address, "max", root));
   EXPECT_EQ(SharedSwitch(a, b, root), "0000:02:00.0");
   EXPECT_EQ(SharedSwitch(a, c, root), "");
+  fs::create_directory_symlink(root, root / a.pci_address / "iommu_group");
+  EXPECT_TRUE(IsBehindIommu("0000:0A:00.0", root));
+  EXPECT_FALSE(IsBehindIommu(b.pci_address, root));
 }
 
 }  // namespace
