@@ -195,7 +195,7 @@ TEST_F(PlannerTest, CountsWeightsAndCachesOnce) {
       EXPECT_EQ(Sum(plan, &DiePlan::cache_bytes), state + cached * bytes) << scheme << " " << kv;
       const DiePlan& die = plan.dies[1];
       EXPECT_EQ(die.total_bytes,
-                die.weight_bytes + die.cache_bytes + die.work_bytes + die.link_bytes + 200 * kMiB);
+                die.weight_bytes + die.cache_bytes + die.work_bytes + die.link_bytes + 507 * kMiB / 2);
     }
   }
 }
