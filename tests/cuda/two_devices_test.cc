@@ -246,7 +246,6 @@ TEST_F(TwoDevicesTest, TheCostModelCountsTheLaunchesThatAreMade) {
   EXPECT_EQ(launch, launches.end());
 }
 
-// A first launch loads the kernel, which can wait for ever for another die's that is waiting for this one.
 TEST_F(TwoDevicesTest, TheK80ProfileAllowsTheDriverWhatARunDoes) {
   ASSERT_OK(Run("scheme=tp comm=peer"));
   const DieInfo assumed = K80Machine({1}).dies[0];
@@ -268,6 +267,7 @@ TEST_F(TwoDevicesTest, AHookChoosesTheLaunchShape) {
   }
 }
 
+// A first launch loads the kernel, which can wait for ever for another die's that is waiting for this one.
 TEST_F(TwoDevicesTest, EveryDecodeKernelFirstRunsBeforeAnyDieWaits) {
   ASSERT_OK(Run("scheme=layer"));
   for (const int device : {1, 2}) {
