@@ -9,8 +9,8 @@ if(TANDEM_HAS_CUDA)
   tandem_library(cuda WHOLE SOURCES cuda/cuda_backend.cc cuda/*.cu cuda/*/*.cc cuda/*/*.cu
     LINKS tandem_cuda_footprint)
   target_link_libraries(tandem_cuda PRIVATE tandem_cudart ${CMAKE_DL_LIBS})
-  # These must round alike, so the compiler may not choose where to fuse a multiply and an add.
-  set_source_files_properties(cuda/matvec/matvec.cu cuda/matvec/matvec_batch.cu
+  # The kernels of each must round alike, so the compiler may not choose where to fuse a multiply and an add.
+  set_source_files_properties(cuda/matvec/matvec.cu cuda/delta/delta.cu
     PROPERTIES COMPILE_OPTIONS -fmad=false)
   string(REPLACE ";" "," architectures "${CMAKE_CUDA_ARCHITECTURES}")
   set_source_files_properties(cuda/cuda_backend.cc PROPERTIES

@@ -151,14 +151,15 @@ struct BasicExpertsDown {
   int barrier = kNoBarrier;  // As in ProjectOp.
 };
 
-// CUDA kernels take the basic part of this op, and of AttentionOp, as a parameter.
+// CUDA kernels take the basic part of this op as a parameter.
 struct ExpertsDownOp : BasicExpertsDown {
   Input::Kind activation = Input::kSwiGlu;  // In place of silu(gate) * up: also kGeGlu or kClampedSwiGlu.
   const float* bias = nullptr;  // Optional: [down.count][down.rows], added to each expert's product.
 };
 
 // Normalises and rotates q and k, appends k and v to the cache, attends causally, applies the gate.
-struct BasicAttention {
+// If `k` and `v` are null, nothing is appended: an earlier op of the step has filled the same cache.
+struct AttentionOp {
   int heads = 0;  // With none, it only appends to the cache.
   int kv_heads = 0;
   int head_dim = 0;
@@ -194,15 +195,12 @@ struct BasicAttention {
 
   float* out = nullptr;  // [rows][heads][head_dim].
 
-  constexpr size_t page_head_bytes() const { return RowBytes(cache_type, head_dim) * kPageTokens; }
-};
-
-// If `k` and `v` are null, nothing is appended: an earlier op of the step has filled the same cache.
-struct AttentionOp : BasicAttention {
   int window = 0;                // If above 0, a row attends only to so many positions, its own the last.
   float score_scale = 0;         // If above 0, it takes the place of 1 / sqrt(head_dim).
   bool norms_values = false;     // Each head of v gets an RMS norm without weights.
   const float* sinks = nullptr;  // Optional: [heads], a score that joins the softmax and has no value.
+
+  constexpr size_t page_head_bytes() const { return RowBytes(cache_type, head_dim) * kPageTokens; }
 };
 
 // The gated delta rule: convolution, SiLU, q and k norms, state update and read-out. Value head h uses

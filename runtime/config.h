@@ -19,7 +19,8 @@ enum class Scheme : uint8_t { kAuto, kTp, kStream, kLayer, kSingle };
 enum class Graphs : uint8_t { kAuto, kWhole, kFragments, kOff };
 
 enum class MemoryKind : uint8_t { kDevice, kManaged };
-enum class KernelSet : uint8_t { kAuto, kKepler };
+// Each is the architecture whose kernels run, or the card's own if that is older.
+enum class KernelSet : uint8_t { kAuto = 255, kKepler = 37, kVolta = 70, kTuring = 75 };
 enum class Draft : uint8_t { kAuto, kOff, kLookup, kMtp };
 
 // What Engine::trace holds.

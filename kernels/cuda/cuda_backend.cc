@@ -102,7 +102,7 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
   // cores, or 65 without them.
   info.multiprocessors = sms;
   info.gigahertz = kilohertz / 1e6;
-  info.tensor_cores = gpu.capability >= 80 && math == Math::kFast;
+  info.tensor_cores = gpu.capability >= 75 && math == Math::kFast;
   const double gigacycles = sms * info.gigahertz;
   const double memory_gb_per_s = 2 * (memory_kilohertz / 1e6) * bus_bits / 8;
   info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 60 * gigacycles);
@@ -144,7 +144,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
                                                  " (sm_", gpu.capability,
                                                  "); run tools/start.sh to build for it"));
     }
-    if (options.kepler) gpu.capability = 37;
+    gpu.capability = std::min(gpu.capability, options.newest_architecture);
     std::vector<cuda::DieStream> streams;
     if (options.partition) {
       ASSIGN_OR_RETURN(streams, cuda::CreatePartitions(device, options.partition_sms));

@@ -24,8 +24,8 @@ constexpr int kHints = 256;
 struct Queue {
   cudaStream_t stream = nullptr;
   int sms = 0;
-  bool tensor_cores = false;      // A matrix product may round to TF32.
-  bool tensor_batches = false;    // So may a matvec of several rows.
+  int shared_bytes = 0;  // The most that a block may ask for.
+  Arithmetic arithmetic;
   bool dependent_launch = false;  // A kernel may start, and fetch weights, before the previous one ends.
 
   float* hints = nullptr;         // kHints of them, under dependent_launch: see hints.cuh.
@@ -35,8 +35,6 @@ struct Queue {
 
   // Whether the last thing queued is one of our kernels, so that the next may overlap it.
   bool follows_kernel = false;
-  // Choices that are final, and visible, as soon as a kernel that is launched now starts.
-  const ExpertChoice* settled = nullptr;
   cudaError_t error = cudaSuccess;  // The first failed launch.
 };
 
@@ -51,16 +49,68 @@ void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mai
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step);
 void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox);
 
-// The parts of many-row products.
-void LaunchInput(Queue& queue, const Input& input, int rows, int cols, float* out);
-void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, float* out);
-void LaunchBias(Queue& queue, const ProjectOp::Target& target, int rows, bool accumulate);
-void LaunchChoose(Queue& queue, const ExpertsUpOp& op, const Step& step);
-void LaunchSort(Queue& queue, const ExpertChoice* choices, int pairs, int experts, const ExpertOrder& order);
-// out[pair] = matrix[the pair's expert] * x[pair / pairs_per_input].
-void LaunchExpertProduct(Queue& queue, const Matrix& matrix, const ExpertOrder& order, const float* x,
-                         int pairs_per_input, float* out);
-void LaunchMix(Queue& queue, const ExpertsDownOp& op, int rows, const ExpertsDownScratch& scratch);
+// The parts of products that the matvec does not take.
+
+struct Routing {
+  int rows = 0, experts = 0, used = 0;
+  ExpertChoice* choices = nullptr;
+  const float* logits = nullptr;  // If set, the choices are made; else they are read.
+  const float* expert_scales = nullptr;
+  int batch_tokens = 0;  // If above 0, the pairs are sorted into `order`, in batches of up to so many.
+  ExpertOrder order = {};
+
+  static Routing Of(const ExpertsUpOp& op, int rows) {
+    return {rows, op.gate.count, op.used, op.choices, op.router_logits, op.expert_scales};
+  }
+};
+void LaunchChoose(Queue& queue, const Routing& routing, OpTimes* times);
+
+struct Preparation {
+  struct Item {
+    Input input;
+    int rows = 0;
+    int cols = 0;  // 0 if there is none.
+    PreparedInput out;
+  };
+  Item items[2];
+  bool halves = false;
+  Routing routing;
+  OpTimes* times = nullptr;
+};
+void LaunchInputs(Queue& queue, const Preparation& preparation);
+
+struct TileProduct {
+  static constexpr int kMaxFactors = ProjectOp::kMaxTargets;
+  struct Factor {
+    Matrix matrix;
+    PreparedInput input;
+    float* out = nullptr;
+    const float* bias = nullptr;
+    int pairs_per_input = 0;  // If above 0: out[pair] = matrix[its expert] * input[pair / pairs_per_input].
+  };
+  bool halves = false;
+  int rows = 0;
+  bool accumulate = false;
+  OpTimes* times = nullptr;
+  int used = 0;
+  ExpertOrder order = {};  // In batches of up to TileTokens.
+  Factor factors[kMaxFactors] = {};
+  int count = 0;
+};
+int TileTokens(const Queue& queue, const TileProduct& product);
+void LaunchTiles(Queue& queue, const TileProduct& product);
+
+// `out` is row-major, and padded as the matrix is.
+void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, bool halves, std::byte* out);
+
+// Multiplies or divides each row by its divisor, and adds the bias. Both are optional.
+struct RowAdjustment {
+  const float* divisors = nullptr;
+  bool divides = false;
+  const float* bias = nullptr;
+};
+void LaunchAdjust(Queue& queue, const RowAdjustment& change, int rows, int width, float* out);
+void LaunchMix(Queue& queue, const ExpertsDownOp& op, const Step& step, const ExpertsDownScratch& scratch);
 
 void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);
 void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step);

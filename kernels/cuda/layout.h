@@ -18,6 +18,7 @@ inline constexpr int kSlabCols = 256;
 inline constexpr int kRoundSlabs = 128;
 
 inline constexpr int kMaxDeltaHeadDim = 128;
+inline constexpr int kMaxExperts = 1024;
 
 // How many launch shapes a tuner chooses among.
 inline constexpr int kMatVecShapes = 5;
@@ -32,9 +33,10 @@ constexpr size_t ExpertBytes(const Matrix& matrix) {
   return SlabBytes(matrix.type) * SlabCount(matrix) * TileCount(matrix);
 }
 
-// A few rows are multiplied straight from the packed weights, up to kMaxBatchRows at a time. More repay a
-// matrix product.
-inline constexpr int kMaxMatVecRows = 4 * kMaxBatchRows;
-constexpr bool UsesMatVec(int rows) { return rows <= kMaxMatVecRows; }
+// Weights are multiplied by this when they become halves, which keeps the least scale of every type exact.
+inline constexpr float kHalfWeightFactor = 4;
+
+// The size of the fewest batches of up to `most` that hold `count`, as even as whole groups of eight allow.
+constexpr int EvenBatch(int count, int most) { return RoundUp(CeilDiv(count, CeilDiv(count, most)), 8); }
 
 }  // namespace tandem::cuda

@@ -41,12 +41,7 @@ class DeviceFootprint final : public Footprint {
       note_activation(down->activation);
       note(down->bias != nullptr, "biases in experts");
     } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      note(attention->window > 0, "a sliding window");
       note(attention->head_dim > 256, "attention heads longer than 256");
-      note(attention->score_scale > 0, "a scale on attention scores");
-      note(attention->norms_values, "a norm on attention's values");
-      note(attention->sinks != nullptr, "attention sinks");
-      note(attention->k == nullptr, "a KV cache that layers share");
     }
     return missing;
   }
@@ -55,10 +50,11 @@ class DeviceFootprint final : public Footprint {
     if (const auto* attention = std::get_if<AttentionOp>(&op))
       return SizeOf<AttentionScratch>(*attention, rows);
     if (std::holds_alternative<CandidatesOp>(op)) return SizeOf<CandidatesScratch>(rows);
-    if (const auto* project = std::get_if<ProjectOp>(&op)) return ForProduct<ProjectScratch>(*project, rows);
-    if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return ForProduct<ExpertsUpScratch>(*up, rows);
-    if (const auto* down = std::get_if<ExpertsDownOp>(&op))
-      return ForProduct<ExpertsDownScratch>(*down, rows);
+    if (rows == 1) return 0;
+    if (const auto* delta = std::get_if<DeltaOp>(&op)) return SizeOf<DeltaScratch>(*delta, rows);
+    if (const auto* project = std::get_if<ProjectOp>(&op)) return SizeOf<ProjectScratch>(*project, rows);
+    if (const auto* up = std::get_if<ExpertsUpOp>(&op)) return SizeOf<ExpertsUpScratch>(*up, rows);
+    if (const auto* down = std::get_if<ExpertsDownOp>(&op)) return SizeOf<ExpertsDownScratch>(*down, rows);
     return 0;
   }
 
@@ -72,12 +68,6 @@ class DeviceFootprint final : public Footprint {
     Arena arena(nullptr);
     [[maybe_unused]] const Scratch scratch(arena, shape...);
     return arena.peak();
-  }
-
-  template <typename Scratch, typename Product>
-  static size_t ForProduct(const Product& op, int rows) {
-    return std::max(SizeOf<MatVecScratch>(op, std::min(rows, kMaxBatchRows)),
-                    UsesMatVec(rows) ? 0 : SizeOf<Scratch>(op, rows));
   }
 };
 

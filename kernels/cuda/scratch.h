@@ -6,117 +6,106 @@
 #include <cstdint>
 
 #include "kernels/base/arena.h"
-#include "kernels/cuda/layout.h"
+#include "kernels/cuda/method.h"
 #include "kernels/footprint.h"
 
 namespace tandem::cuda {
 
-// Weights are expanded to floats for cuBLAS this many rows at a time: up to 64 MiB.
-inline int ExpandedRows(const Matrix& matrix) {
-  if (matrix.type == DType::kF32 || matrix.rows == 0 || matrix.cols == 0) return 0;
-  return std::clamp(4096 / SlabCount(matrix), 1, TileCount(matrix)) * kSlabRows;
+// Weights are expanded for cuBLAS this many rows at a time: up to 64 MiB, in even pieces.
+inline int ExpandedRows(const Matrix& matrix, bool halves) {
+  const int most = std::max(1, KNOB("PIECE", 4096) * (halves ? 2 : 1) / SlabCount(matrix));
+  const int tiles = CeilDiv(TileCount(matrix), CeilDiv(TileCount(matrix), most));
+  return std::min({most, RoundUp(tiles, 16), TileCount(matrix)}) * kSlabRows;
 }
 
-inline size_t ExpandedFloats(const Matrix& matrix) {
-  return static_cast<size_t>(ExpandedRows(matrix)) * SlabCount(matrix) * kSlabCols;
-}
-
-// For a batch's matvec, which leaves the sum of each slab of a row in a plane of its own.
-struct MatVecScratch {
-  // A matrix so tall fills any die, so a warp adds up whole rows, and needs no planes.
-  static constexpr bool IsTall(int matrix_rows) { return matrix_rows > 16384; }
-
-  MatVecScratch(Arena& arena, const ProjectOp& op, size_t rows) {
-    size_t floats = 0;
-    for (int i = 0; i < op.target_count; ++i) floats += Floats(op.targets[i].matrix);
-    Take(arena, rows, SlabCount(op.targets[0].matrix), floats);
-  }
-  MatVecScratch(Arena& arena, const ExpertsUpOp& op, size_t rows) {
-    Take(arena, rows, std::max(SlabCount(op.gate), SlabCount(op.shared_gate)),
-         op.used * (Floats(op.gate) + Floats(op.up)) + Floats(op.shared_gate) + Floats(op.shared_up));
-  }
-  MatVecScratch(Arena& arena, const ExpertsDownOp& op, size_t rows) {
-    Take(arena, rows, 0,
-         static_cast<size_t>(op.down.rows) * (op.used * SlabCount(op.down) + SlabCount(op.shared_down)));
-  }
-
-  float* squares = nullptr;  // [row][slab] of the input.
-  float* planes = nullptr;
-
- private:
-  static size_t Floats(const Matrix& matrix) {
-    return static_cast<size_t>(matrix.rows) * (IsTall(matrix.rows) ? 0 : SlabCount(matrix));
-  }
-  void Take(Arena& arena, size_t rows, int input_slabs, size_t floats) {
-    if (rows == 1) return;
-    squares = arena.Take<float>(rows * input_slabs);
-    planes = arena.Take<float>(rows * floats);
-  }
+// Rows of an Input, padded with zeros to whole slabs. They are floats, or halves in the order of halves.cuh.
+struct PreparedInput {
+  PreparedInput() = default;
+  PreparedInput(Arena& arena, size_t rows, int cols)
+      : values(arena.Take<float>(rows * RoundUp(cols, kSlabCols))), divisors(arena.Take<float>(rows)) {}
+  void* values = nullptr;
+  float* divisors = nullptr;  // What each row of halves has been divided by.
 };
 
 struct ProjectScratch {
-  ProjectScratch(Arena& arena, const ProjectOp& op, size_t rows)
-      : input(arena.Take<float>(rows * op.targets[0].matrix.cols)) {
-    size_t floats = 0;
-    for (int i = 0; i < op.target_count; ++i) floats = std::max(floats, ExpandedFloats(op.targets[i].matrix));
-    expanded = arena.Take<float>(floats);
+  ProjectScratch(Arena& arena, const ProjectOp& op, int rows) : input(arena, rows, op.targets[0].matrix.cols) {
+    size_t bytes = 0;
+    for (int i = 0; i < op.target_count && rows >= kMinBlasRows; ++i) {
+      const Matrix& matrix = op.targets[i].matrix;
+      if (matrix.type == DType::kF32 || matrix.rows < kMinBlasMatrixRows) continue;
+      const size_t col_bytes = std::max(4 * ExpandedRows(matrix, false), 2 * ExpandedRows(matrix, true));
+      bytes = std::max(bytes, col_bytes * SlabCount(matrix) * kSlabCols);
+    }
+    expanded = arena.Take<std::byte>(bytes);
   }
-  float* input;
-  float* expanded;
+  PreparedInput input;
+  std::byte* expanded;
 };
 
 // A pair is one of a row's choices, numbered row * used + slot. A batch is pairs of one expert.
-struct ExpertBatch {
-  static constexpr int kMaxPairs = 32;
+struct alignas(16) ExpertBatch {
   int32_t expert;
   int32_t first;  // Into ExpertOrder::pairs.
   int32_t pairs;  // 0 in the batches past the last.
 };
 
 struct ExpertOrder {
+  static constexpr int MostBatches(int experts, int pairs, int batch_tokens) {
+    return std::min(pairs, pairs / batch_tokens + experts);
+  }
+
+  ExpertOrder() = default;
   ExpertOrder(Arena& arena, int experts, int pair_count)
-      : max_batches(pair_count / ExpertBatch::kMaxPairs + std::min(experts, pair_count)),
-        pairs(arena.Take<int32_t>(pair_count)),
-        batches(arena.Take<ExpertBatch>(max_batches)) {}
-  int max_batches;
-  int32_t* pairs;  // Sorted by expert.
-  ExpertBatch* batches;
+      : pairs(arena.Take<int32_t>(pair_count)),
+        batches(arena.Take<ExpertBatch>(MostBatches(experts, pair_count, kFloatTileTokens))) {}
+  int32_t* pairs = nullptr;  // Sorted by expert.
+  ExpertBatch* batches = nullptr;
 };
 
 struct ExpertsUpScratch {
   ExpertsUpScratch(Arena& arena, const ExpertsUpOp& op, int rows)
       : order(arena, op.gate.count, rows * op.used),
-        input(arena.Take<float>(static_cast<size_t>(rows) * std::max(op.gate.cols, op.shared_gate.cols))),
-        expanded(arena.Take<float>(std::max(ExpandedFloats(op.shared_gate), ExpandedFloats(op.shared_up)))) {}
+        input(arena, rows, std::max(op.gate.cols, op.shared_gate.cols)) {}
   ExpertOrder order;
-  float* input;
-  float* expanded;
+  PreparedInput input;
 };
 
 struct ExpertsDownScratch {
   ExpertsDownScratch(Arena& arena, const ExpertsDownOp& op, size_t rows)
       : order(arena, op.down.count, static_cast<int>(rows) * op.used),
-        hidden(arena.Take<float>(rows * std::max(op.used * op.down.cols, op.shared_down.cols))),
+        hidden(arena, rows * op.used, op.down.cols),
+        shared_hidden(arena, rows, op.shared_down.cols),
         routed(arena.Take<float>(rows * op.used * op.down.rows)),
-        shared(arena.Take<float>(rows * op.shared_down.rows)),
-        expanded(arena.Take<float>(ExpandedFloats(op.shared_down))) {}
+        shared(arena.Take<float>(rows * op.shared_down.rows)) {}
   ExpertOrder order;
-  float* hidden;
+  PreparedInput hidden, shared_hidden;
   float* routed;  // [pair][width].
   float* shared;
-  float* expanded;
+};
+
+// For runs of several rows.
+struct DeltaScratch {
+  DeltaScratch(Arena& arena, const DeltaOp& op, size_t rows)
+      : keys(arena.Take<float>(rows * op.key_heads * 2 * kMaxDeltaHeadDim)),
+        norms(arena.Take<float>(rows * op.key_heads * 4)),
+        rates(arena.Take<float>(rows * op.value_heads * 2)) {}
+  float* keys;   // [row][key head]: the convolved query and key, padded with zeros.
+  float* norms;  // Likewise.
+  float* rates;  // [row][value head].
 };
 
 struct AttentionScratch {
   static constexpr int kQueriesPerWarp = 8;
-  static constexpr int kMaxWarps = 2048;  // Keys are split among warps only up to this many.
-  static constexpr size_t kMaxPartials = size_t{kQueriesPerWarp} * kMaxWarps;
+  // Keys are split only as long as the queries' partial results are no more than this.
+  static constexpr int MostPartials(int head_dim) { return head_dim <= 128 ? 1 << 15 : 1 << 14; }
 
   AttentionScratch(Arena& arena, const AttentionOp& op, size_t rows)
       : queries(arena.Take<float>(rows * op.heads * op.head_dim)),
-        sums(arena.Take<float>(kMaxPartials * op.head_dim)),
-        stats(arena.Take<float>(kMaxPartials * 2)) {}
-  float* queries;  // Normalised, rotated and scaled.
+        divisors(arena.Take<float>(rows * op.heads)),
+        sums(arena.Take<float>(static_cast<size_t>(MostPartials(op.head_dim)) * op.head_dim)),
+        stats(arena.Take<float>(static_cast<size_t>(MostPartials(op.head_dim)) * 2)) {}
+  float* queries;   // Normalised, rotated and scaled. For tensor cores they are halves,
+  float* divisors;  // each divided by this.
   float* sums;     // [row][head][split][head_dim].
   float* stats;    // [row][head][split]: the largest score, and the sum of exponentials relative to it.
 };

@@ -63,7 +63,7 @@ class Workload {
 
   void Add(const ProjectOp& op) {
     const int cols = op.targets[0].matrix.cols;
-    if (UsesMatVec(step_.rows)) {
+    if ((step_.rows <= 4)) {
       std::vector<Factor> factors;
       for (int i = 0; i < op.target_count; ++i) factors.push_back({op.targets[i].matrix});
       AddMatVec(op.input.kind, SlabCount(op.targets[0].matrix), factors);
@@ -78,7 +78,7 @@ class Workload {
 
   void Add(const ExpertsUpOp& op) {
     const int cols = std::max(op.gate.cols, op.shared_gate.cols);
-    if (UsesMatVec(step_.rows)) {
+    if ((step_.rows <= 4)) {
       if (step_.rows > 1) AddChoose(op);
       AddMatVec(op.input.kind, CeilDiv(cols, kSlabCols),
                 {{op.gate, op.used}, {op.up, op.used}, {op.shared_gate}, {op.shared_up}});
@@ -94,7 +94,7 @@ class Workload {
 
   void Add(const ExpertsDownOp& op) {
     const int routed_slabs = op.used * SlabCount(op.down);
-    if (UsesMatVec(step_.rows)) {
+    if ((step_.rows <= 4)) {
       const bool apart = op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type;
       const int shared_slabs = SlabCount(op.shared_down);
       if (apart) {
@@ -213,7 +213,7 @@ class Workload {
   void AddDense(const Matrix& matrix) {
     if (matrix.rows == 0 || matrix.cols == 0) return;
     const bool expands = matrix.type != DType::kF32;
-    const int pieces = expands ? CeilDiv(matrix.rows, ExpandedRows(matrix)) : 1;
+    const int pieces = expands ? CeilDiv(matrix.rows, ExpandedRows(matrix, false)) : 1;
     const double weights = static_cast<double>(matrix.rows) * matrix.cols / pieces;
     const double activations = rows_ * (matrix.cols + static_cast<double>(matrix.rows) / pieces) * kFloat;
     for (int piece = 0; piece < pieces; ++piece) {
@@ -234,7 +234,7 @@ class Workload {
       return matrix.count *
              std::min(tokens, std::max(1 - std::exp(-tokens), (tokens + (size - 1) / 2) / size));
     };
-    const double passes = runs_of(die_.tensor_cores ? ExpertBatch::kMaxPairs : 16);
+    const double passes = runs_of(die_.tensor_cores ? 48 : 16);
     const double group = die_.tensor_cores ? 100 : kExpertGroup;
     const TypeCounts counts = CountsOf(matrix.type);
     kernels.push_back(

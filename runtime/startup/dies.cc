@@ -131,7 +131,7 @@ absl::StatusOr<Backends> OpenGpuDies(const ModelSpec& spec, RunConfig& config, b
   }
   CudaOptions options = {config.dies.devices, config.dies.kind == DieKind::kPartition,
                          config.dies.partition_sms, config.math};
-  options.kepler = config.kernels == KernelSet::kKepler;
+  options.newest_architecture = static_cast<int>(config.kernels);
   options.managed = config.memory == MemoryKind::kManaged;
   options.launch_choice = hooks.launch_choice;
   options.watchdog = hooks.watchdog;

@@ -32,7 +32,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> OpenBackends(const Wiring&
   ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus());
   if (static_cast<int>(gpus.size()) < wiring.gpus) return absl::UnavailableError("there are too few GPUs");
   CudaOptions options = wiring.gpus == 1 ? CudaOptions{{0}, true, 8} : CudaOptions{{0, 1}};
-  options.kepler = KeplerKernelsWanted();
+  options.newest_architecture = NewestArchitectureWanted();
   return CreateCudaBackends(options);
 }
 

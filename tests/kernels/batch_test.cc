@@ -1,11 +1,12 @@
-// Each row of a decode step has the bits that it has alone, whichever rows share its weights,
-// unless tensor cores take them.
+// Each row of a decode step has the bits that it has alone, whichever rows share its weights. Under fast math
+// a GPU keeps to that for a few rows; more go by tiles, whose sums differ by their rounding.
 #include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/method.h"
 #include "tests/kernels/op_test.h"
 #include "tests/support/environment.h"
 
@@ -15,9 +16,9 @@ namespace {
 using naive::Floats;
 using naive::RandomWeights;
 
-// Under Math::kFast a GPU may round a batch's inputs to TF32. The bound is one step of that, on the largest
-// result.
+// Of the largest result: a step of a half, and 16 of a float.
 constexpr float kTensorCoreBound = 0x1p-10F;
+constexpr float kFloatBound = 0x1p-19F;
 
 struct Experts {
   DType type;
@@ -31,7 +32,7 @@ class BatchTest : public OpTest {
   void CheckProject(DType type, int rows, int cols, Input::Kind kind, int sequences) {
     BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %d rows", std::string(InfoOf(type).name), rows, cols,
                               kind, sequences));
-    quantized_ = IsQuantized(type);
+    all_f32_ = type == DType::kF32;
     ProjectOp op;
     op.input = {kind, Bell(sequences, cols), Bell(sequences, cols), Bell(1, cols), 0.01F, 32};
     op.accumulate = true;
@@ -44,7 +45,7 @@ class BatchTest : public OpTest {
     BeginCase(absl::StrFormat("%s and %s, %d of %d, hidden %d, widths %d+%d, %d rows",
                               std::string(InfoOf(e.type).name), std::string(InfoOf(e.shared_type).name),
                               e.used, e.count, e.hidden, e.routed, e.shared, sequences));
-    quantized_ = IsQuantized(e.type) || IsQuantized(e.shared_type);
+    all_f32_ = e.type == DType::kF32 && e.shared_type == DType::kF32;
     const int routed = e.used * e.routed;
     const Floats logits = random().Bell(static_cast<size_t>(sequences) * e.count);
     ExpertsUpOp up;
@@ -120,15 +121,16 @@ class BatchTest : public OpTest {
       const Floats single = Read(alone[i], before[i].size());
       float largest = 0;
       for (const float value : single) largest = std::max(largest, std::abs(value));
-      const float bound =
-          quantized_ && GetParam().cuda && fast() && !KeplerKernelsWanted() ? kTensorCoreBound * largest : 0;
+      const bool rounds = !all_f32_ && NewestArchitectureWanted() >= 75;
+      const bool by_tiles = GetParam().cuda && fast() && sequences > cuda::kFewRows;
+      const float bound = by_tiles ? (rounds ? kTensorCoreBound : kFloatBound) * largest : 0;
       const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
       if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
         Fail(absl::StrFormat("output %d differs in a batch by more than %g", i, bound));
     }
   }
 
-  bool quantized_ = false;
+  bool all_f32_ = false;
 };
 
 INSTANTIATE_TEST_SUITE_P(All, BatchTest, testing::ValuesIn(AllDevices()), testing::PrintToStringParamName());
@@ -141,6 +143,10 @@ TEST_P(BatchTest, ProjectInEveryTypeAndSize) {
     ++turn;
   }
   CheckProject(DType::kF32, 9, 301, Input::kRmsNorm, 3);
+  for (const int sequences : {2, 3, 4}) {
+    CheckProject(DType::kQ3_K, 700, 4608, Input::kRmsNorm, sequences);
+    CheckExperts({DType::kQ3_K, DType::kQ8_0, 512, 256, 256, 9, 3}, sequences);
+  }
 }
 
 // A backend may share these out otherwise.
@@ -157,16 +163,19 @@ TEST_P(BatchTest, ARowThatIsNotANumberStaysSoAndSpoilsNoOther) {
   if (!GetParam().cuda) GTEST_SKIP() << "it is about the rounding for tensor cores";
   constexpr int kRows = 32;
   constexpr int kCols = 256;
+  constexpr int kSequences = cuda::kFewRows + 1;
   BeginCase("SwiGLU, whose arithmetic makes the device's own NaN");
-  Floats gate = random().Bell(size_t{2} * kCols);
+  Floats gate = random().Bell(size_t{kSequences} * kCols);
   gate[kCols + 7] = NAN;
   ProjectOp op;
   op.input = {Input::kSwiGlu, Constant(random().Bell(gate.size())), Constant(gate)};
   op.targets[op.target_count++] = {Load(RandomWeights(DType::kQ3_K, kRows, kCols)), nullptr,
-                                   Variable(Floats(size_t{2} * kRows))};
-  Execute(op, Batch::Decode({0, 0}));
-  const Floats out = Read(op.targets[0].out, size_t{2} * kRows);
-  for (int i = 0; i < 2 * kRows; ++i) EXPECT_EQ(std::isnan(out[i]), i >= kRows) << i;
+                                   Variable(Floats(size_t{kSequences} * kRows))};
+  for (const int sequences : {2, kSequences}) {
+    Execute(op, Batch::Decode(std::vector<int>(sequences)));
+    const Floats out = Read(op.targets[0].out, static_cast<size_t>(sequences) * kRows);
+    for (int i = 0; i < sequences * kRows; ++i) EXPECT_EQ(std::isnan(out[i]), i / kRows == 1) << i;
+  }
 }
 
 // With few experts, most are chosen by several rows; with as many as are used, by all.

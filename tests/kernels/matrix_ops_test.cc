@@ -51,6 +51,7 @@ struct ProjectCase {
   bool bias = false;  // On all targets but the second.
   bool accumulate = false;
   int head_dim = 32;
+  std::vector<float> magnitudes = {};  // Of the rows' inputs, in turn.
 };
 
 struct ExpertsCase {
@@ -93,7 +94,9 @@ class MatrixOpTest : public OpTest {
     BeginCase(absl::StrFormat("%s%s%s, %s", kKindNames[c.kind], c.bias ? " +bias" : "",
                               c.accumulate ? " accumulate" : "", batch.Name()));
     const int cols = c.matrices[0]->shape.cols;
-    const HostInput input(random(), c.kind, batch.size(), cols, c.head_dim);
+    HostInput input(random(), c.kind, batch.size(), cols, c.head_dim);
+    for (size_t i = 0; i < input.x.size() && !c.magnitudes.empty(); ++i)
+      input.x[i] *= c.magnitudes[i / cols % c.magnitudes.size()];
     ProjectOp op;
     op.input = Upload(input);
     op.accumulate = c.accumulate;
@@ -263,6 +266,30 @@ TEST_P(MatrixOpTest, ProjectAccumulatesInEveryType) {
   }
 }
 
+// A GPU takes other kernels as rows are added, and for the tall matrix than for the others.
+TEST_P(MatrixOpTest, ProjectManyRows) {
+  if (!GetParam().cuda) GTEST_SKIP() << "it is about how a GPU shares out the work";
+  for (size_t first = 0; first < std::size(kDTypes); ++first) {
+    const auto weights = [&](size_t turn, int rows) {
+      return &RandomWeights(kDTypes[(first + turn) % std::size(kDTypes)].type, rows, 256);
+    };
+    const ProjectCase c = {{weights(0, 1030), weights(5, 40)}, kKinds[first % 4], first % 3 != 0, first % 2 == 0};
+    CheckProject(c, Batch::Prefill(385));
+  }
+  for (const int rows : {17, 49, 100})
+    CheckProject({{&RandomWeights(DType::kQ3_K, 9000, 1024)}, Input::kRmsNorm, true, true}, Batch::Prefill(rows));
+}
+
+// Halves reach neither so high nor so low.
+TEST_P(MatrixOpTest, ProjectHugeAndTinyInputsSideBySide) {
+  for (const int rows : {4, 9, 390}) {
+    for (const bool accumulate : {false, true}) {
+      const Weights& weights = RandomWeights(DType::kQ4_K, rows > 100 ? 1024 : 50, 256);
+      CheckProject({{&weights}, Input::kPlain, accumulate, accumulate, 32, {1e6F, 1, 1e-7F, 3e4F, 0}}, Batch::Prefill(rows));
+    }
+  }
+}
+
 // Each type takes each role once.
 std::vector<ExpertsCase> EveryType(int hidden, int routed_width, int shared_width) {
   std::vector<ExpertsCase> cases;
@@ -298,6 +325,15 @@ TEST_P(MatrixOpTest, ExpertsDown) {
   bool accumulate = false;
   for (const ExpertsCase& c : cases) {
     for (const Batch& batch : Batch::Assorted()) CheckExpertsDown(c, batch, accumulate = !accumulate);
+  }
+}
+
+// Enough tokens for each expert that a GPU takes them in its largest batches, and several.
+TEST_P(MatrixOpTest, ExpertsOfManyRows) {
+  if (!GetParam().cuda) GTEST_SKIP() << "it is about how a GPU shares out the work";
+  for (const DTypeInfo& info : kDTypes) {
+    CheckExpertsUp({64, 8, 256, 272, 40, {info.type, info.type, kQ8, kQ3}}, Batch::Prefill(130));
+    CheckExpertsDown({64, 8, 540, 256, 512, {kQ3, info.type, kQ3, kQ8}}, Batch::Prefill(130), true);
   }
 }
 

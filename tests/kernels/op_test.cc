@@ -51,9 +51,9 @@ absl::StatusOr<Backends> Create(const Device& device) {
     CudaOptions options;
     options.devices = {0};
     options.math = device.math;
-    options.kepler = KeplerKernelsWanted();
+    options.newest_architecture = NewestArchitectureWanted();
     // The rule of thumb, every shape, and one that lets the next kernel start early.
-    const int last = options.kepler ? cuda::kMatVecShapes : cuda::kOverlappedMatVecShapes + 1;
+    const int last = options.newest_architecture < 90 ? cuda::kMatVecShapes : cuda::kOverlappedMatVecShapes + 1;
     for (int choice = 0; choice <= last; ++choice) {
       options.launch_choice = choice;
       ASSIGN_OR_RETURN(Backends made, CreateCudaBackends(options));

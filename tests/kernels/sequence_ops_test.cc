@@ -283,12 +283,22 @@ TEST_P(SequenceOpTest, AttentionAtDepth) {
                  {Batch::Decode({8191, 3, 8999}), Batch::Prefill(3, 8190), Batch::Prefill(20, 8180)});
 }
 
+// Several blocks of queries, with and without a split of their keys.
+TEST_P(SequenceOpTest, AttentionOverLongRuns) {
+  if (!GetParam().cuda) GTEST_SKIP() << "it is about how a GPU shares out the work";
+  for (const int window : {0, 100}) {
+    CheckAttention({7, 128, 4, 0, 64, false, false, false, window}, DType::kF16, 400, 400, {Batch::Prefill(150, 230, 1)});
+    CheckAttention({8, 256, 8, 0, 32, false, true, false, window}, DType::kF16, 400, 400, {Batch::Prefill(90, 45)});
+    CheckAttention({140, 40, 1, 0, 8, false, false, false, window}, DType::kF16, 200, 200, {Batch::Prefill(33, 150)});
+  }
+}
+
 TEST_P(SequenceOpTest, AttentionWithinAWindow) {
-  if (GetParam().cuda) GTEST_SKIP() << "the CUDA kernels lack windows";
   for (const int window : {1, 7, 33}) {
     CheckAttention({4, 32, 3, 2, 16, false, false, true, window}, DType::kF32, 84, 0, Conversation());
+    CheckAttention({4, 64, 3, 2, 16, false, false, false, window}, DType::kF16, 84, 0, Conversation());
   }
-  CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
+  if (!GetParam().cuda) CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
   // The windows of one run start in different spans, in short steps and long ones.
   CheckAttention({2, 32, 1, 0, 16, false, false, true, 300}, DType::kF32, 1100, 1100,
                  {Batch::Prefill(12, 550), Batch::Prefill(40, 790, 1), Batch::Decode({299, 1031, 555})});

@@ -91,7 +91,7 @@ absl::StatusOr<std::unique_ptr<Engine>> VariantTest::Create(const Checkpoint& ch
   if (test.cache_tokens > 0) config.cache_tokens = test.cache_tokens;
   config.timeout_s = 10;
   config.draft = Draft::kOff;
-  if (KeplerKernelsWanted() && GetParam().gpus > 0) config.kernels = KernelSet::kKepler;
+  if (GetParam().gpus > 0) config.kernels = static_cast<KernelSet>(NewestArchitectureWanted());
   for (const auto& [name, value] : flags) RETURN_IF_ERROR(SetOption(config, name, value));
   // Left to itself, a tiny model's matrices would all stay with their owner.
   if (config.scheme == Scheme::kStream && flags.count("stream-share") == 0) config.stream_share = 0.3;

@@ -22,7 +22,7 @@ using doctor::Verdict;
 constexpr EngineOption kDoctorOptions[] = {
     {"dies", "auto (all GPUs like those that a run takes, else cpu:2); cuda:0,1, split:0[:SMS] or cpu:N"},
     {"comm", "auto checks every transport; host only that one, and leaves peer access alone"},
-    {"kernels", "auto; kepler checks the K80's code path, on any GPU"},
+    {"kernels", "auto; kepler, volta or turing checks that card's code path, on a newer GPU"},
     {"nccl-lib", "The libnccl.so.2 to check"},
     {"timeout", "Seconds that one step of a check may take. Default: 30"}};
 
@@ -70,7 +70,7 @@ class DoctorCommand final : public Command {
     const std::string where =
         absl::StrCat("kernels checked on ", dies,
                      examination.selection.kind == DieKind::kPartition ? ", a partition of one GPU" : "",
-                     config_.kernels == KernelSet::kKepler ? " with --kernels kepler" : "");
+                     config_.kernels != KernelSet::kAuto ? " with --kernels " + std::string(ToString(config_.kernels)) : "");
     nlohmann::ordered_json report = StartReport("tandem.doctor", where, examination.dies);
     int counts[4] = {};
     std::string first_failure;

@@ -1,4 +1,5 @@
-// The gated delta rule in one kernel: convolution, norms, gates, state update and read-out.
+// The gated delta rule: convolution, norms, gates, state update and read-out. Single tokens take one kernel and
+// runs take two, with the same bits.
 //
 // Work:    a block keeps some rows of one head's state in registers, eight lanes to a row. Rows are
 //          independent, so blocks never wait for each other.
@@ -16,40 +17,36 @@ constexpr int kMaxTaps = 8;
 constexpr int kRowLanes = 8;
 constexpr int kFours = kMaxDim / 4 / kRowLanes;
 
-// A token's scalars. The norms of q and k are applied to their dot products instead of to them.
-struct Gates {
-  float decay, beta, k_scale, q_scale, k_dot_q;
+// A token's scalars for a value head.
+struct alignas(8) Rates {
+  float decay, beta;
 
-  TANDEM_DEVICE void SetRates(float alpha, float beta_logit, float head_decay) {
-    beta = Sigmoid(beta_logit);
-    decay = expf(head_decay * (alpha > 20 ? alpha : log1pf(expf(alpha))));
-  }
-
-  // A whole warp calls this. `convolved` has q, then k.
-  TANDEM_DEVICE void SetNorms(const DeltaOp& op, const float4* convolved) {
-    const float4 q = convolved[LaneId()];
-    const float4 k = convolved[kMaxDim / 4 + LaneId()];
-    q_scale = rsqrtf(fmaxf(WarpSum(Dot(q, q)), op.eps * op.eps) * static_cast<float>(op.head_dim));
-    k_scale = rsqrtf(fmaxf(WarpSum(Dot(k, k)), op.eps * op.eps));
-    k_dot_q = WarpSum(Dot(k, q));
+  static TANDEM_DEVICE Rates Of(float alpha, float beta_logit, float head_decay) {
+    return {expf(head_decay * (alpha > 20 ? alpha : log1pf(expf(alpha)))), Sigmoid(beta_logit)};
   }
 };
 
-// The channel that a thread convolves: one of q, of k, or of v for the block's `rows` from `first_row` on.
+// And for a key head. The norms of q and k are applied to their dot products instead of to them.
+struct alignas(16) Norms {
+  float k_scale, q_scale, k_dot_q;
+
+  // A whole warp calls this. `convolved` has q, then k.
+  static TANDEM_DEVICE Norms Of(const DeltaOp& op, const float4* convolved) {
+    const float4 q = convolved[LaneId()];
+    const float4 k = convolved[kMaxDim / 4 + LaneId()];
+    return {rsqrtf(fmaxf(WarpSum(Dot(k, k)), op.eps * op.eps)),
+            rsqrtf(fmaxf(WarpSum(Dot(q, q)), op.eps * op.eps) * static_cast<float>(op.head_dim)), WarpSum(Dot(k, q))};
+  }
+};
+
+// The channel that a thread convolves.
 struct Channel {
   bool present;
-  bool stores;  // Several blocks share q and k; the first keeps their history.
   int index;
   float taps[kMaxTaps];         // Newest first.
   float window[kMaxTaps] = {};  // The inputs before the current one, likewise.
 
-  TANDEM_DEVICE Channel(const DeltaOp& op, int head, int first_row, int rows) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const int part = min(thread / kMaxDim, 2);
-    const int dim = thread - part * kMaxDim + (part < 2 ? 0 : first_row);
-    present = dim < op.head_dim && thread < 2 * kMaxDim + rows;
-    stores = present && (part == 2 || (first_row == 0 && head < op.key_heads));
-    index = (part * op.key_heads + (part < 2 ? head % op.key_heads : head)) * op.head_dim + dim;
+  TANDEM_DEVICE Channel(const DeltaOp& op, int index, bool present) : present(present), index(index) {
 #pragma unroll
     for (int age = 0; age < kMaxTaps; ++age)
       taps[age] = present && age < op.taps ? __ldg(op.conv + index * op.taps + op.taps - 1 - age) : 0;
@@ -61,11 +58,13 @@ struct Channel {
            ((slot >= age ? slot - age : slot - age + op.taps) * op.channels() + index);
   }
 
-  TANDEM_DEVICE void Recall(const DeltaOp& op, RowInfo info, int slot) {
+  // For the token at `position`. The `newer` inputs before its own, at `input`, are not in the history yet.
+  TANDEM_DEVICE void Recall(const DeltaOp& op, int sequence, int position, const float* input = nullptr, int newer = 0) {
+    const int slot = position % op.taps;
 #pragma unroll
     for (int age = 1; age < kMaxTaps; ++age) {
-      if (present && age < op.taps && age <= info.position)
-        window[age - 1] = __ldcg(History(op, info.sequence, slot, age));
+      if (present && age < op.taps && age <= position)
+        window[age - 1] = __ldcg(age <= newer ? input - age * op.channels() : History(op, sequence, slot, age));
     }
   }
 
@@ -99,27 +98,41 @@ struct StateRow {
       if (At(i) * 4 < dims) reinterpret_cast<float4*>(row)[At(i)] = fours[i];
     }
   }
+};
 
-  // A whole warp calls this. Returns the row's output.
-  TANDEM_DEVICE float Update(const Gates& gates, const float4* convolved, float value) {
-    float4 keys[kFours];
-    float with_k = 0;
-    float with_q = 0;
+// A whole warp calls this. Takes a token's value for each row, and leaves the row's output in its place.
+template <int kRows>
+TANDEM_DEVICE void Update(StateRow (&rows)[kRows], Rates rates, Norms norms, const float4* convolved, float (&values)[kRows]) {
+  float4 keys[kFours];
+  float with_k[kRows] = {};
+  float with_q[kRows] = {};
+#pragma unroll
+  for (int i = 0; i < kFours; ++i) {
+    keys[i] = convolved[kMaxDim / 4 + StateRow::At(i)];
+    const float4 query = convolved[StateRow::At(i)];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      with_k[row] = Dot(rows[row].fours[i], keys[i], with_k[row]);
+      with_q[row] = Dot(rows[row].fours[i], query, with_q[row]);
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    with_k[row] = WarpSum(with_k[row], kRowLanes);
+    with_q[row] = WarpSum(with_q[row], kRowLanes);
+  }
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float step = fmaf(-rates.decay * norms.k_scale, with_k[row], values[row]) * (rates.beta * norms.k_scale);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      keys[i] = convolved[kMaxDim / 4 + At(i)];
-      fours[i] = fours[i] * gates.decay;
-      with_k = Dot(fours[i], keys[i], with_k);
-      with_q = Dot(fours[i], convolved[At(i)], with_q);
+      const float4 kept = rows[row].fours[i] * rates.decay;
+      rows[row].fours[i] = {fmaf(keys[i].x, step, kept.x), fmaf(keys[i].y, step, kept.y), fmaf(keys[i].z, step, kept.z),
+                            fmaf(keys[i].w, step, kept.w)};
     }
-    with_k = WarpSum(with_k, kRowLanes);
-    with_q = WarpSum(with_q, kRowLanes);
-    const float step = gates.beta * (value - gates.k_scale * with_k) * gates.k_scale;
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) fours[i] = fours[i] + keys[i] * step;
-    return fmaf(step, gates.k_dot_q, with_q) * gates.q_scale;
+    values[row] = fmaf(step, norms.k_dot_q, with_q[row] * rates.decay) * norms.q_scale;
   }
-};
+}
 
 TANDEM_DEVICE float* HeadState(const DeltaOp& op, int sequence, int head) {
   return op.state + sequence * op.sequence_floats + head * op.head_dim * op.head_dim;
@@ -131,7 +144,7 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
     Decode(DeltaOp op, const RowInfo* row_info, int rows, bool early, bool prefetches, OpTimes* times) {
   constexpr int kPassRows = kDecodeThreads / kRowLanes;
   __shared__ float4 convolved[kDecodeThreads / 4];
-  __shared__ float rates[2];
+  __shared__ Rates rates;
   if (early) LetNextStart();
   const int thread = static_cast<int>(threadIdx.x);
   const int dims = op.head_dim;
@@ -143,10 +156,15 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   const int slot = info.position % op.taps;
   float* state = HeadState(op, info.sequence, head) + first_row * dims;
   if (prefetches && thread == 0) PrefetchToL2(state, rows * dims * 4);
-  Channel channel(op, head, first_row, rows);
+  // A channel of q, of k, or of v for the block's rows. Several blocks share q and k; the first keeps their history.
+  const int part = min(thread / kMaxDim, 2);
+  const int dim = thread - part * kMaxDim + (part < 2 ? 0 : first_row);
+  Channel channel(op, (part * op.key_heads + (part < 2 ? head % op.key_heads : head)) * dims + dim,
+                  dim < dims && thread < 2 * kMaxDim + rows);
+  const bool stores = channel.present && (part == 2 || (first_row == 0 && head < op.key_heads));
   const float head_decay = __ldg(op.decay + head);
   const float dt_bias = __ldg(op.dt_bias + head);
-  channel.Recall(op, info, slot);
+  channel.Recall(op, info.sequence, info.position);
   const auto load = [&](int row) {
     StateRow loaded;
     loaded.Load(state + row * dims, row < rows && info.position > 0 ? dims : 0);
@@ -162,97 +180,187 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   if (!early) LetNextStart();
   NoteBegin(times);
 
-  Gates gates = {};
-  if (sets_rates) {
-    gates.SetRates(input + dt_bias, beta, head_decay);
-    rates[0] = gates.decay;
-    rates[1] = gates.beta;
-  }
+  if (sets_rates) rates = Rates::Of(input + dt_bias, beta, head_decay);
   reinterpret_cast<float*>(convolved)[thread] = channel.Convolve(input);
-  if (channel.stores) *channel.History(op, info.sequence, slot, 0) = input;  // No block reads this slot.
+  if (stores) *channel.History(op, info.sequence, slot, 0) = input;  // No block reads this slot.
   StateRow second = load(kPassRows + thread / kRowLanes);
   __syncthreads();
 
-  gates.decay = rates[0];
-  gates.beta = rates[1];
-  gates.SetNorms(op, convolved);
-  const auto update = [&](StateRow& state_row, int pass) {
+  const Norms norms = Norms::Of(op, convolved);
+  const auto update = [&](const StateRow& state_row, int pass) {
     if (pass * kPassRows + WarpId() * (kWarp / kRowLanes) >= rows) return;
     const int row = pass * kPassRows + thread / kRowLanes;
-    const float out =
-        state_row.Update(gates, convolved, reinterpret_cast<const float*>(convolved)[2 * kMaxDim + row]);
-    state_row.Store(state + row * dims, dims);
-    if (thread % kRowLanes == 0) op.out[(token * op.value_heads + head) * dims + first_row + row] = out;
+    StateRow updated[1] = {state_row};
+    float value[1] = {reinterpret_cast<const float*>(convolved)[2 * kMaxDim + row]};
+    Update(updated, rates, norms, convolved, value);
+    updated[0].Store(state + row * dims, dims);
+    if (thread % kRowLanes == 0) op.out[(token * op.value_heads + head) * dims + first_row + row] = value[0];
   };
   update(first, 0);
   update(second, 1);
   NoteEnd(times);
 }
 
-// Runs of any length, kChunk tokens at a time. x: kRows rows of the state; y: the value head; z: the row of
-// the step, at which a run may start.
+// Runs of any length go kChunk tokens at a time. In both kernels, z is the row of the step, at which a run may
+// start.
 constexpr int kChunk = 16;
-constexpr int kRows = 32;
-constexpr int kThreads = 2 * kMaxDim + kRows;
-__global__ void __launch_bounds__(kThreads, 2) Prefill(DeltaOp op, const RowInfo* row_info) {
-  __shared__ float4 convolved[kChunk][kThreads / 4];
-  __shared__ Gates gates[kChunk];
-  AwaitPrevious();
-  const int thread = static_cast<int>(threadIdx.x);
-  const int dims = op.head_dim;
-  const int head = static_cast<int>(blockIdx.y);
-  const int first_row = static_cast<int>(blockIdx.x) * kRows;
-  const size_t channels = op.channels();
-  const RowInfo info = row_info[blockIdx.z];
-  const int tokens = info.run_rows;
-  if (tokens == 0) return;
-  Channel channel(op, head, first_row, kRows);
-  channel.Recall(op, info, info.position % op.taps);
-  const int row = thread / kRowLanes;
-  const bool has_row = row < kRows && first_row + row < dims;
-  float* state = HeadState(op, info.sequence, head) + (first_row + row) * dims;
-  StateRow state_row;
-  state_row.Load(state, has_row && info.position > 0 ? dims : 0);
 
-  for (int done = 0; done < tokens; done += kChunk) {
-    const int count = min(kChunk, tokens - done);
-    const size_t token = blockIdx.z + done;
-    float inputs[kChunk];
+// All that does not depend on the state. Values go to `out`, and the rest to scratch memory.
+// x: a key head or, after those, a run of value channels; y: the chunk.
+constexpr int kConvolveThreads = 2 * kMaxDim;
+__global__ void __launch_bounds__(kConvolveThreads) Convolve(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+  __shared__ float4 convolved[kChunk][kConvolveThreads / 4];
+  LetNextStart();
+  const RowInfo info = row_info[blockIdx.z];
+  const int done = static_cast<int>(blockIdx.y) * kChunk;
+  const int count = min(kChunk, info.run_rows - done);
+  if (count <= 0) return;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int head = static_cast<int>(blockIdx.x);
+  const int width = op.value_heads * op.head_dim;
+  const int value = (head - op.key_heads) * kConvolveThreads + thread;
+  const bool has_keys = head < op.key_heads;
+  Channel channel(op,
+                  has_keys ? (thread / kMaxDim * op.key_heads + head) * op.head_dim + thread % kMaxDim
+                           : 2 * op.key_heads * op.head_dim + value,
+                  has_keys ? thread % kMaxDim < op.head_dim : value < width);
+  const size_t token = blockIdx.z + done;
+  const float* source = op.qkv + token * op.channels() + channel.index;
+  AwaitPrevious();
+  channel.Recall(op, info.sequence, info.position + done, source, done);
+  float inputs[kChunk];
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t)
-      inputs[t] = channel.present && t < count ? __ldcg(op.qkv + (token + t) * channels + channel.index) : 0;
-    if (const int t = thread - 2 * kMaxDim; t >= 0 && t < count) {
-      const size_t at = (token + t) * op.value_heads + head;
-      gates[t].SetRates(__ldcg(op.alpha + at) + __ldg(op.dt_bias + head), __ldcg(op.beta + at),
-                        __ldg(op.decay + head));
-    }
+  for (int t = 0; t < kChunk; ++t) inputs[t] = channel.present && t < count ? __ldcg(source + t * op.channels()) : 0;
+  const int pitch = has_keys ? op.key_heads * kConvolveThreads : width;
+  float* out = (has_keys ? scratch.keys + head * kConvolveThreads + thread : op.out + value) + token * pitch;
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t)
-      reinterpret_cast<float*>(convolved[t])[thread] = channel.Convolve(inputs[t]);
-    __syncthreads();
-    for (int t = WarpId(); t < count; t += kThreads / kWarp) gates[t].SetNorms(op, convolved[t]);
-    __syncthreads();
-    for (int t = 0; t < count && row < kRows; ++t) {
-      const float out = state_row.Update(gates[t], convolved[t],
-                                         reinterpret_cast<const float*>(convolved[t])[2 * kMaxDim + row]);
-      if (has_row && thread % kRowLanes == 0)
-        op.out[((token + t) * op.value_heads + head) * dims + first_row + row] = out;
-    }
-    __syncthreads();
+  for (int t = 0; t < kChunk; ++t) {
+    const float result = channel.Convolve(inputs[t]);
+    reinterpret_cast<float*>(convolved[t])[thread] = result;
+    if (t < count && (has_keys || channel.present)) out[t * pitch] = result;
   }
-  state_row.Store(state, has_row ? dims : 0);
+  if (has_keys) {
+    __syncthreads();
+#pragma unroll 1
+    for (int t = WarpId(); t < count; t += kConvolveThreads / kWarp)
+      reinterpret_cast<Norms*>(scratch.norms)[(token + t) * op.key_heads + head] = Norms::Of(op, convolved[t]);
+    return;
+  }
+#pragma unroll 1
+  for (int i = value; i < count * op.value_heads; i += RoundUp(width, kConvolveThreads)) {
+    const size_t at = token * op.value_heads + i;
+    const int its_head = i % op.value_heads;
+    reinterpret_cast<Rates*>(scratch.rates)[at] =
+        Rates::Of(__ldcg(op.alpha + at) + __ldg(op.dt_bias + its_head), __ldcg(op.beta + at), __ldg(op.decay + its_head));
+  }
 }
 
-// After that, when no block needs the old history any more. y: the token's age; z: as above.
-__global__ void SaveHistory(DeltaOp op, const RowInfo* row_info) {
-  AwaitPrevious();
-  const size_t channels = op.channels();
-  const size_t channel = blockIdx.x * blockDim.x + threadIdx.x;
+// The state, token by token, while the next chunk is on its way. Each read of q and k serves two rows.
+// x: kRecurRows rows of the state; y: the value head.
+constexpr int kRecurRows = 32;
+constexpr int kRecurThreads = kRecurRows / 2 * kRowLanes;
+
+// Unrolled, a token's reads and sums fill the waits of the one before. A K80 has other warps for that.
+#if __CUDA_ARCH__ >= 500
+constexpr int kTokensAtOnce = 4;
+#else
+constexpr int kTokensAtOnce = 1;
+#endif
+
+struct Chunk {
+  float4 convolved[kChunk][kConvolveThreads / 4];
+  float4 values[kChunk][kRecurRows / 4];
+  Norms norms[kChunk];
+  Rates rates[kChunk];
+};
+
+// A thread's part of that.
+struct ChunkPart {
+  static constexpr int kRowFours = kConvolveThreads / 4;
+  static constexpr int kPassTokens = kRecurThreads / kRowFours;
+  float4 convolved[kChunk / kPassTokens];
+  float4 values;
+  float4 norms;
+  float2 rates;
+
+  // From the step's row `first` on; none past `last`.
+  TANDEM_DEVICE void Load(const DeltaOp& op, const DeltaScratch& scratch, int first, int last) {
+    const uint32_t thread = threadIdx.x;
+    const uint32_t head = blockIdx.y;
+    const auto key_head = [&](uint32_t token) { return min(first + token, last) * op.key_heads + head % op.key_heads; };
+    const auto value_head = [&](uint32_t token) { return min(first + token, last) * op.value_heads + head; };
+#pragma unroll
+    for (int i = 0; i < kChunk / kPassTokens; ++i) {
+      convolved[i] = __ldcg(reinterpret_cast<const float4*>(scratch.keys) +
+                            (key_head(i * kPassTokens + thread / kRowFours) * kRowFours + thread % kRowFours));
+    }
+    values = LoadAligned(op.out + value_head(thread / kRowLanes) * op.head_dim,
+                         static_cast<int>(blockIdx.x * kRecurRows + thread % kRowLanes * 4), op.head_dim);
+    norms = __ldcg(reinterpret_cast<const float4*>(scratch.norms) + key_head(thread % kChunk));
+    rates = __ldcg(reinterpret_cast<const float2*>(scratch.rates) + value_head(thread % kChunk));
+  }
+
+  TANDEM_DEVICE void Store(Chunk& chunk) const {
+    const uint32_t thread = threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < kChunk / kPassTokens; ++i)
+      chunk.convolved[i * kPassTokens + thread / kRowFours][thread % kRowFours] = convolved[i];
+    chunk.values[thread / kRowLanes][thread % kRowLanes] = values;
+    chunk.norms[thread % kChunk] = {norms.x, norms.y, norms.z};
+    chunk.rates[thread % kChunk] = {rates.x, rates.y};
+  }
+};
+
+// All of a run's blocks call this, once nothing needs the old history.
+TANDEM_DEVICE void SaveHistory(const DeltaOp& op, RowInfo info) {
+  const int channels = op.channels();
+  const int threads = static_cast<int>(gridDim.x * gridDim.y) * kRecurThreads;
+  const int count = min(op.taps, info.run_rows) * channels;
+#pragma unroll 1
+  for (int i = static_cast<int>((blockIdx.y * gridDim.x + blockIdx.x) * kRecurThreads + threadIdx.x); i < count; i += threads) {
+    const int token = info.run_rows - 1 - i / channels;
+    op.history[info.sequence * op.sequence_floats + (info.position + token) % op.taps * channels + i % channels] =
+        __ldcg(op.qkv + static_cast<size_t>(blockIdx.z + token) * channels + i % channels);
+  }
+}
+
+__global__ void __launch_bounds__(kRecurThreads) Recur(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+  __shared__ Chunk chunk;
   const RowInfo info = row_info[blockIdx.z];
-  const int token = info.run_rows - 1 - static_cast<int>(blockIdx.y);
-  if (channel >= channels || token < 0) return;
-  op.history[info.sequence * op.sequence_floats + (info.position + token) % op.taps * channels + channel] =
-      op.qkv[(blockIdx.z + token) * channels + channel];
+  if (info.run_rows <= kChunk) LetNextStart();
+  if (info.run_rows == 0) return;
+  const int dims = op.head_dim;
+  const int head = static_cast<int>(blockIdx.y);
+  const int pair = static_cast<int>(threadIdx.x) / kRowLanes;
+  const int row = static_cast<int>(blockIdx.x) * kRecurRows + 2 * pair;
+  const bool writes = row < dims && threadIdx.x % kRowLanes == 0;
+  float* state = HeadState(op, info.sequence, head) + row * dims;
+  StateRow rows[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) rows[i].Load(state + i * dims, row < dims && info.position > 0 ? dims : 0);
+  const int first = static_cast<int>(blockIdx.z);
+  const int end = first + info.run_rows;
+  float* out = op.out + (static_cast<size_t>(first) * op.value_heads + head) * dims + row;
+  AwaitPrevious();
+  ChunkPart next;
+  next.Load(op, scratch, first, end - 1);
+  SaveHistory(op, info);
+#pragma unroll 1
+  for (int token = first; token < end; token += kChunk) {
+    __syncthreads();
+    next.Store(chunk);
+    __syncthreads();
+    if (token + kChunk < end) next.Load(op, scratch, token + kChunk, end - 1);
+#pragma unroll kTokensAtOnce
+    for (int t = 0; t < min(kChunk, end - token); ++t, out += op.value_heads * dims) {
+      const float2 two = reinterpret_cast<const float2*>(chunk.values[t])[pair];
+      float values[2] = {two.x, two.y};
+      Update(rows, chunk.rates[t], chunk.norms[t], chunk.convolved[t], values);
+      if (writes) *reinterpret_cast<float2*>(out) = {values[0], values[1]};
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) rows[i].Store(state + i * dims, row < dims ? dims : 0);
 }
 
 // Runs start at no more than the first `starts` rows.
@@ -267,9 +375,11 @@ void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
            queue.dependent_launch, step.times);
     return;
   }
-  Launch(queue, Prefill, {dim3(CeilDiv(op.head_dim, kRows), op.value_heads, starts), kThreads}, op,
-         step.row_info);
-  Launch(queue, SaveHistory, {dim3(CeilDiv(op.channels(), 256), op.taps, starts), 256}, op, step.row_info);
+  Arena arena(step.scratch);
+  const DeltaScratch scratch(arena, op, step.rows);
+  const int channel_runs = op.key_heads + CeilDiv(op.value_heads * op.head_dim, kConvolveThreads);
+  Launch(queue, Convolve, {dim3(channel_runs, CeilDiv(step.rows, kChunk), starts), kConvolveThreads}, op, scratch, step.row_info);
+  Launch(queue, Recur, {dim3(CeilDiv(op.head_dim, kRecurRows), op.value_heads, starts), kRecurThreads}, op, scratch, step.row_info);
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ namespace tandem::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
+constexpr size_t kUnaskedSharedBytes = 44 << 10;
+
 struct Shape {
   Shape(dim3 blocks, int threads, size_t shared_bytes = 0)
       : blocks(blocks), threads(threads), shared_bytes(shared_bytes) {}
@@ -27,6 +29,15 @@ struct Shape {
 // step may write, except to make a guess that it then checks.
 template <typename... Params, typename... Args>
 void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const Args&... args) {
+  // With its static memory, such a block may need more than a kernel gets unasked. Dies that share the card
+  // share the setting, so they all ask for the same.
+  if (queue.error == cudaSuccess && shape.shared_bytes > kUnaskedSharedBytes) {
+    cudaFuncAttributes attributes = {};
+    queue.error = cudaFuncGetAttributes(&attributes, kernel);
+    const int most = queue.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+    if (queue.error == cudaSuccess && attributes.maxDynamicSharedSizeBytes < most)
+      queue.error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+  }
   if (queue.error != cudaSuccess) return;
 #if CUDART_VERSION >= 12000
   cudaLaunchAttribute overlap = {};
@@ -43,7 +54,6 @@ void Launch(Queue& queue, void (*kernel)(Params...), const Shape& shape, const A
 #endif
   queue.follows_kernel = true;
   queue.hinted = nullptr;
-  queue.settled = nullptr;
 }
 
 // For the launch bounds of a decode kernel of 512 threads. A block then takes half of a modern
@@ -92,6 +102,16 @@ TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address) {
 TANDEM_DEVICE int LaneId() { return static_cast<int>(threadIdx.x % kWarp); }
 TANDEM_DEVICE int WarpId() { return static_cast<int>(threadIdx.x / kWarp); }
 TANDEM_DEVICE int WarpCount() { return static_cast<int>(blockDim.x / kWarp); }
+
+// Tells the compiler that all lanes have this value. A loop that it knows to be uniform can keep addresses in
+// the warp's own registers, which saves an addition per look-up in a table. Kepler has none.
+TANDEM_DEVICE int Uniform(int value) {
+#if __CUDA_ARCH__ >= 750
+  return __shfl_sync(kAllLanes, value, 0);
+#else
+  return value;
+#endif
+}
 
 // The sum over each run of `lanes` lanes (a power of two), in all of them.
 TANDEM_DEVICE float WarpSum(float value, int lanes = kWarp) {

@@ -9,7 +9,6 @@
 #include "kernels/cuda/device/uploader.h"
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/scratch.h"
-#include "kernels/row_slice.h"
 
 namespace tandem::cuda {
 namespace {
@@ -42,12 +41,13 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   // What counts is the code, not the card: older code that was compiled on the fly lacks these.
   int architecture = 0;
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
-  if (options.kepler) architecture = 37;
-  die->queue_.tensor_cores = architecture >= 80 && options.math == Math::kFast;
-  cudaDeviceProp card = {};
-  RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&card, device));
-  // The A100, H100 and B200. Other cards multiply TF32 little faster than float32.
-  die->queue_.tensor_batches = die->queue_.tensor_cores && card.major <= 10 && card.minor == 0;
+  architecture = std::min(architecture, options.newest_architecture);
+  const bool fast = options.math == Math::kFast;
+  die->info_.tensor_cores = fast && architecture >= 75;
+  die->queue_.arithmetic = Arithmetic::Of(die->info_, options.math, /*half_blas=*/fast && architecture >= 70);
+  RETURN_IF_CUDA_ERROR(
+      cudaDeviceGetAttribute(&die->queue_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  if (architecture == 75) die->queue_.shared_bytes = 64 << 10;
   if (options.managed) die->managed_.emplace();
   int driver = 0;
   RETURN_IF_CUDA_ERROR(cudaDriverGetVersion(&driver));
@@ -74,7 +74,6 @@ absl::Status Die::Bind() { return ToStatus(cudaSetDevice(device_), "cudaSetDevic
 
 cudaStream_t Die::stream() {
   queue_.follows_kernel = false;
-  queue_.settled = nullptr;
   return queue_.stream;
 }
 
@@ -155,18 +154,28 @@ absl::Status Die::Run(const Op& op, const Step& step) {
   return TakeLaunchError();
 }
 
-template <typename Product, typename... More>
-absl::Status Die::Multiply(const Product& op, const Step& step, const More&... more) {
-  if (!UsesMatVec(step.rows)) return RunGemm(queue_, *blas_, op, step);
-  Step slice = step;
-  for (int first = 0; first < step.rows; first += slice.rows) {
-    slice.rows = CeilDiv(step.rows - first, CeilDiv(step.rows - first, kMaxBatchRows));
-    LaunchMatVec(queue_, FromRow(op, first), slice, more...);
+// Its matrices may differ in their methods, since F32 ones never round their input.
+absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) {
+  const ProjectParts parts(queue_.arithmetic, op, step.rows);
+  Step timed = step;  // Only the last part is.
+  if (parts.floats.target_count + parts.halves.target_count > 0) timed.times = nullptr;
+  if (parts.matvec.target_count > 0) LaunchMatVec(queue_, parts.matvec, timed, mailbox_);
+  if (parts.floats.target_count > 0) RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.floats, step, false));
+  if (parts.halves.target_count > 0) RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.halves, step, true));
+  return absl::OkStatus();
+}
+
+template <typename Experts, typename... More>
+absl::Status Die::Multiply(const Experts& op, const Step& step, const More&... more) {
+  const Method method = MethodFor(queue_.arithmetic, op, step.rows);
+  if (method == Method::kMatVec) {
+    LaunchMatVec(queue_, op, step, more...);
+  } else {
+    LaunchGemm(queue_, op, step, UsesHalves(method));
   }
   return absl::OkStatus();
 }
 
-absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) { return Multiply(op, step, mailbox_); }
 absl::Status Die::Enqueue(const ExpertsUpOp& op, const Step& step) { return Multiply(op, step); }
 absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) { return Multiply(op, step, mailbox_); }
 

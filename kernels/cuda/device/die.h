@@ -62,8 +62,8 @@ class Die final : public Backend {
  private:
   Die(int device, DieStream stream, DieInfo info);
 
-  template <typename Product, typename... More>
-  absl::Status Multiply(const Product& op, const Step& step, const More&... more);
+  template <typename Experts, typename... More>
+  absl::Status Multiply(const Experts& op, const Step& step, const More&... more);
   absl::Status Enqueue(const ProjectOp& op, const Step& step);
   absl::Status Enqueue(const ExpertsUpOp& op, const Step& step);
   absl::Status Enqueue(const ExpertsDownOp& op, const Step& step);

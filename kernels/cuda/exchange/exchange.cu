@@ -8,6 +8,7 @@ namespace tandem::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kEarlyFloats = 1 << 16;  // A longer sum keeps the multiprocessors to itself.
 
 TANDEM_DEVICE int FirstIndex() { return static_cast<int>(blockIdx.x * kThreads + threadIdx.x); }
 TANDEM_DEVICE int Stride() { return static_cast<int>(gridDim.x * kThreads); }
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(kThreads)
 // Block b of each die handles the same elements, and waits only for block b of the others.
 __global__ void __launch_bounds__(kThreads)
     SumRows(float4* x, int floats, int barrier, Mailbox mailbox, BulkMailbox bulk) {
+  if (floats <= kEarlyFloats) LetNextStart();
   AwaitPrevious();
   const int rank = mailbox.rank;
   const int slot_fours = bulk.slot_floats / 4;
@@ -190,8 +192,9 @@ void LaunchAllReduce(Queue& queue, const AllReduceOp& op, const Step& step, cons
   if (step.rows == 1) {
     Launch(queue, SumOneRow, {CeilDiv(op.width, kThreads), kThreads}, op, step.first_tag, mailbox);
   } else {
-    Launch(queue, SumRows, {bulk.blocks, kThreads}, reinterpret_cast<float4*>(op.x), step.rows * op.width,
-           op.barrier, mailbox, bulk);
+    const int floats = step.rows * op.width;
+    Launch(queue, SumRows, {std::min(bulk.blocks, CeilDiv(floats, 4 * kThreads)), kThreads},
+           reinterpret_cast<float4*>(op.x), floats, op.barrier, mailbox, bulk);
   }
 }
 

@@ -25,6 +25,11 @@ TANDEM_DEVICE float Masked(uint32_t word, int bits, int index) {
   return __uint_as_float(word & ((1U << bits) - 1) << index * bits);
 }
 
+struct CodeBits {
+  uint32_t word;
+  int first;  // The code's lowest bit.
+};
+
 // Evenly spaced levels: one AND per weight, and at most one shift per window.
 template <DType kType>
 struct LinearCodes {
@@ -59,6 +64,13 @@ struct LinearCodes {
     const int first = index / 4 * 3;
     if (index % 4 < 3) return words[first + index % 4];
     return __byte_perm(__byte_perm(words[first], words[first + 1], 0x0073), words[first + 2], 0x0710);
+  }
+
+  static TANDEM_DEVICE CodeBits Find(const uint32_t (&words)[kWords], int index) {
+    if (kWindowBits == 24) return {Window(words, index / kWindow), index % kWindow * kStepBits};
+    const int bit = index * kStepBits;
+    if (bit % 32 + kStepBits <= 32) return {words[bit / 32], bit % 32};
+    return {ReadBits(words, bit, kStepBits), 0};
   }
 
   template <typename Loaded>

@@ -21,6 +21,12 @@ constexpr int kLanePitch = kLaneCols + 4;
 constexpr int kSlabPitch = 4 * kLanePitch;
 TANDEM_DEVICE int Padded(int col) { return col + col / kLaneCols * 4; }
 
+// The lane whose part of a slab this thread takes. Neighbours take the same columns, since shared memory
+// serves a 16-byte read twice as fast when pairs of lanes ask for one address.
+TANDEM_DEVICE int SlabLane(int lane) { return (lane & 24) + (lane & 1) * 4 + (lane >> 1 & 3); }
+
+constexpr int kMaxTableWords = 512;
+
 // A quantised type is a coding and its side data.
 template <DType kFileType, template <DType> class CodesOf, template <DType> class SideData>
 struct Quantized : CodesOf<kFileType> {
@@ -98,8 +104,8 @@ struct Packed {
   typename Side::Loaded side;
 
   // The slab at (`tile`, `slab`) of a matrix that is `slabs` wide.
-  TANDEM_DEVICE void Load(const std::byte* matrix, int tile, int slab, int slabs) {
-    Load(matrix + (static_cast<size_t>(tile) * slabs + slab) * sizeof(Slab<Type>), LaneId());
+  TANDEM_DEVICE void Load(const std::byte* matrix, int tile, int slab, int slabs, int lane = LaneId()) {
+    Load(matrix + (static_cast<size_t>(tile) * slabs + slab) * sizeof(Slab<Type>), lane);
   }
 
   TANDEM_DEVICE void Load(const std::byte* address, int lane) {
@@ -121,6 +127,17 @@ struct Packed {
   // The codes of four columns from `col` on, each as the denormal code * 2^(Shift(column) - 149). `row` and
   // `col` must be known at compile time.
   TANDEM_DEVICE float4 Codes(int row, int col) const { return Type::Read(words, side, table, row, col); }
+
+  // One code, among other bits.
+  TANDEM_DEVICE CodeBits Find(int row, int col) const {
+    if constexpr (kTableWords == 0) {
+      return Type::Find(words, row * kLaneCols + col);
+    } else {
+      const float4 four = Codes(row, col / 4 * 4);
+      const float codes[4] = {four.x, four.y, four.z, four.w};
+      return {__float_as_uint(codes[col % 4]), Shift(col)};
+    }
+  }
 
   // Four weights from `col` on, of the lane's upper or lower row.
   TANDEM_DEVICE float4 Weights(int row, int col) const {
@@ -168,11 +185,11 @@ struct Plain {
   const Four* upper;
   int row_pitch;
 
-  TANDEM_DEVICE void Load(const std::byte* matrix, int tile, int slab, int slabs) {
+  TANDEM_DEVICE void Load(const std::byte* matrix, int tile, int slab, int slabs, int lane = LaneId()) {
     row_pitch = slabs * (kSlabCols / 4);
     upper = reinterpret_cast<const Four*>(matrix) +
-            static_cast<size_t>(tile * kSlabRows + LaneId() / 4) * row_pitch +
-            (slab * kSlabCols + LaneId() % 4 * kLaneCols) / 4;
+            static_cast<size_t>(tile * kSlabRows + lane / 4) * row_pitch +
+            (slab * kSlabCols + lane % 4 * kLaneCols) / 4;
   }
 
   TANDEM_DEVICE float4 Weights(int row, int col) const {

@@ -1,5 +1,5 @@
-// Weights from file layout to the device's, and from there to plain floats.
-#include "kernels/cuda/formats/formats.cuh"
+// Weights from file layout to the device's, and from there to plain floats or halves.
+#include "kernels/cuda/formats/halves.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -59,22 +59,28 @@ __global__ void __launch_bounds__(kWarps* kWarp) Repack(TileRange piece, std::by
   }
 }
 
-// A warp per slab. `out` is row-major and padded as the matrix is.
-template <typename Format>
+// A warp per slab.
+template <typename Format, bool kHalves>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    Expand(const std::byte* matrix, int first_tile, int tiles, int slabs, float* out) {
+    Expand(const std::byte* matrix, int first_tile, int tiles, int slabs, std::byte* out) {
+  constexpr int kChunkCols = kHalves ? 8 : 4;  // In 16 bytes.
   AwaitPrevious();
   const int index = static_cast<int>(blockIdx.x) * kWarps + WarpId();
   if (index >= tiles * slabs) return;
   Format weights;
   weights.Load(matrix, first_tile + index / slabs, index % slabs, slabs);
-  const size_t pitch = static_cast<size_t>(slabs) * kSlabCols;
-  out += (index / slabs * kSlabRows + LaneId() / 4) * pitch + index % slabs * kSlabCols +
-         LaneId() % 4 * kLaneCols;
+  const size_t pitch = static_cast<size_t>(slabs) * (kSlabCols / kChunkCols);
+  const size_t first = (index / slabs * kSlabRows + LaneId() / 4) * pitch + index % slabs * (kSlabCols / kChunkCols);
 #pragma unroll
-  for (int i = 0; i < 2 * kLaneCols; i += 4) {
+  for (int i = 0; i < 2 * kLaneCols; i += kChunkCols) {
     const int row = i / kLaneCols;
-    *reinterpret_cast<float4*>(out + row * 8 * pitch + i % kLaneCols) = weights.Weights(row, i % kLaneCols);
+    const int col = i % kLaneCols;
+    const size_t at = first + row * 8 * pitch;
+    if constexpr (!kHalves) {
+      reinterpret_cast<float4*>(out)[at + LaneId() % 4 * (kLaneCols / 4) + col / 4] = weights.Weights(row, col);
+    } else if constexpr (kHasHalves) {
+      reinterpret_cast<uint4*>(out)[at + LaneId() % 4 + EightAt(col)] = HalfWeights(weights, row, col);
+    }
   }
 }
 
@@ -102,10 +108,11 @@ void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles,
   });
 }
 
-void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, float* out) {
+void LaunchExpand(Queue& queue, const Matrix& matrix, int first_row, int rows, bool halves, std::byte* out) {
   const int tiles = CeilDiv(rows, kSlabRows);
   WithFormat(matrix.type, [&](auto tag) {
-    Launch(queue, Expand<typename decltype(tag)::Type>,
+    using Format = typename decltype(tag)::Type;
+    Launch(queue, halves ? Expand<Format, true> : Expand<Format, false>,
            {CeilDiv(tiles * SlabCount(matrix), kWarps), kWarps * kWarp}, matrix.data, first_row / kSlabRows,
            tiles, SlabCount(matrix), out);
   });

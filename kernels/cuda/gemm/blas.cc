@@ -18,8 +18,8 @@ struct BlasApi {
     library.Require("cublasDestroy_v2", destroy);
     library.Require("cublasSetStream_v2", set_stream);
     library.Require("cublasSetWorkspace_v2", set_workspace);
-    library.Require("cublasSetMathMode", set_math_mode);
     library.Require("cublasSgemm_v2", sgemm);
+    library.Require("cublasGemmEx", gemm);
     library.Find("cublasSetSmCountTarget", set_sm_count);
     status = library.status();
   }
@@ -29,8 +29,10 @@ struct BlasApi {
   decltype(&cublasDestroy_v2) destroy = nullptr;
   decltype(&cublasSetStream_v2) set_stream = nullptr;
   decltype(&cublasSetWorkspace_v2) set_workspace = nullptr;
-  decltype(&cublasSetMathMode) set_math_mode = nullptr;
   decltype(&cublasSgemm_v2) sgemm = nullptr;
+  cublasStatus_t (*gemm)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void*,
+                         const void*, cudaDataType, int, const void*, cudaDataType, int, const void*, void*,
+                         cudaDataType, int, cublasComputeType_t, cublasGemmAlgo_t) = nullptr;  // Overloaded.
   cublasStatus_t (*set_sm_count)(cublasHandle_t, int) = nullptr;  // Newer than CUDA 11.4.
 };
 
@@ -67,13 +69,17 @@ Blas::~Blas() {
 
 absl::Status Blas::Multiply(const Product& product) {
   const BlasApi& api = Cublas();
-  const float one = 1;
+  const float factor = product.halves ? 1 / kHalfWeightFactor : 1;
   const float keep = product.accumulate ? 1 : 0;
-  RETURN_IF_ERROR(
-      Check(api.set_math_mode(handle_, product.allow_tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH),
-            "set its precision"));
-  return Check(api.sgemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &one,
-                         product.weights, product.weight_pitch, product.x, product.cols, &keep, product.out,
+  if (product.halves) {
+    return Check(api.gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
+                          product.weights, CUDA_R_16F, product.cols, product.x, CUDA_R_16F, product.cols, &keep,
+                          product.out, CUDA_R_32F, product.out_pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+                 "multiply");
+  }
+  return Check(api.sgemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
+                         static_cast<const float*>(product.weights), product.cols,
+                         static_cast<const float*>(product.x), product.cols, &keep, product.out,
                          product.out_pitch),
                "multiply");
 }

@@ -9,7 +9,7 @@ struct cublasContext;
 
 namespace tandem::cuda {
 
-// A die's cuBLAS handle. It uses only Sgemm, which a K80 has.
+// A die's cuBLAS handle. For floats it uses only Sgemm, which a K80 has.
 class Blas {
  public:
   // For the current device. `workspace` has kBlasWorkspaceBytes.
@@ -18,15 +18,14 @@ class Blas {
 
   // out[t][r] (+)= sum over c of weights[r][c] * x[t][c].
   struct Product {
-    const float* weights;
-    int weight_pitch;
+    const void* weights;
     int rows, cols;
-    const float* x;
+    const void* x;
     int tokens;
     float* out;
     int out_pitch;
     bool accumulate;
-    bool allow_tf32;
+    bool halves;  // `x` and `weights` are, the latter times kHalfWeightFactor.
   };
   absl::Status Multiply(const Product& product);
 

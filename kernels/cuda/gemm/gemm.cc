@@ -7,76 +7,89 @@
 namespace tandem::cuda {
 namespace {
 
-struct Dense {
-  Queue& queue;
-  Blas& blas;
-  const float* x;
-  int tokens;
-  float* expanded;
-
-  absl::Status Multiply(const Matrix& matrix, float* out, bool accumulate = false) const {
-    const bool is_f32 = matrix.type == DType::kF32;
-    const int piece = is_f32 ? matrix.rows : ExpandedRows(matrix);
-    for (int first = 0; first < matrix.rows; first += piece) {
-      const int rows = std::min(piece, matrix.rows - first);
-      if (!is_f32) LaunchExpand(queue, matrix, first, rows, expanded);
-      queue.follows_kernel = false;
-      RETURN_IF_ERROR(blas.Multiply({is_f32 ? reinterpret_cast<const float*>(matrix.data) : expanded,
-                                     SlabCount(matrix) * kSlabCols, rows, matrix.cols, x, tokens, out + first,
-                                     matrix.rows, accumulate, queue.tensor_cores && !is_f32}));
-    }
-    return absl::OkStatus();
+// cuBLAS knows nothing of the inputs' divisors, so what it adds to is divided first, and all multiplied after.
+absl::Status MultiplyExpanded(Queue& queue, Blas& blas, const ProjectOp::Target& target, bool accumulate,
+                              int tokens, const ProjectScratch& scratch, bool halves) {
+  const Matrix& matrix = target.matrix;
+  const float* divisors = halves ? scratch.input.divisors : nullptr;
+  if (halves && accumulate) LaunchAdjust(queue, {divisors, /*divides=*/true}, tokens, matrix.rows, target.out);
+  const bool expands = matrix.type != DType::kF32;
+  const int piece = expands ? ExpandedRows(matrix, halves) : matrix.rows;
+  for (int first = 0; first < matrix.rows; first += piece) {
+    const int rows = std::min(piece, matrix.rows - first);
+    if (expands) LaunchExpand(queue, matrix, first, rows, halves, scratch.expanded);
+    queue.follows_kernel = false;
+    RETURN_IF_ERROR(blas.Multiply({expands ? scratch.expanded : matrix.data, rows, SlabCount(matrix) * kSlabCols,
+                                   scratch.input.values, tokens, target.out + first, matrix.rows, accumulate,
+                                   halves}));
   }
-};
+  if (halves || target.bias != nullptr)
+    LaunchAdjust(queue, {divisors, /*divides=*/false, target.bias}, tokens, matrix.rows, target.out);
+  return absl::OkStatus();
+}
+
+void Add(TileProduct& product, const TileProduct::Factor& factor) {
+  if (factor.matrix.rows > 0 && factor.matrix.cols > 0) product.factors[product.count++] = factor;
+}
 
 }  // namespace
 
-absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& step) {
+absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& step, bool halves) {
   Arena arena(step.scratch);
   const ProjectScratch scratch(arena, op, step.rows);
-  const bool plain = op.input.kind == Input::kPlain;
-  if (!plain) LaunchInput(queue, op.input, step.rows, op.targets[0].matrix.cols, scratch.input);
-  const Dense dense = {queue, blas, plain ? op.input.x : scratch.input, step.rows, scratch.expanded};
+  LaunchInputs(queue, {{{op.input, step.rows, op.targets[0].matrix.cols, scratch.input}}, halves, {}, step.times});
+  TileProduct tiles = {halves, step.rows, op.accumulate, step.times};
   for (int i = 0; i < op.target_count; ++i) {
     const ProjectOp::Target& target = op.targets[i];
-    if (target.bias != nullptr) LaunchBias(queue, target, step.rows, op.accumulate);
-    RETURN_IF_ERROR(dense.Multiply(target.matrix, target.out, op.accumulate || target.bias != nullptr));
+    const Method method = MethodFor(queue.arithmetic, target.matrix, step.rows);
+    if (method == Method::kFloatBlas || method == Method::kHalfBlas) {
+      RETURN_IF_ERROR(MultiplyExpanded(queue, blas, target, op.accumulate, step.rows, scratch, halves));
+    } else {
+      Add(tiles, {target.matrix, scratch.input, target.out, target.bias});
+    }
   }
+  LaunchTiles(queue, tiles);
   return absl::OkStatus();
 }
 
-absl::Status RunGemm(Queue& queue, Blas& blas, const ExpertsUpOp& op, const Step& step) {
+// Here and below the shared expert comes first, since its blocks have the most tokens.
+void LaunchGemm(Queue& queue, const ExpertsUpOp& op, const Step& step, bool halves) {
   Arena arena(step.scratch);
   const ExpertsUpScratch scratch(arena, op, step.rows);
-  LaunchInput(queue, op.input, step.rows, std::max(op.gate.cols, op.shared_gate.cols), scratch.input);
-  LaunchChoose(queue, op, step);
-  if (op.gate.rows > 0) {
-    LaunchSort(queue, op.choices, step.rows * op.used, op.gate.count, scratch.order);
-    LaunchExpertProduct(queue, op.gate, scratch.order, scratch.input, op.used, op.gate_out);
-    LaunchExpertProduct(queue, op.up, scratch.order, scratch.input, op.used, op.up_out);
-  }
-  const Dense dense = {queue, blas, scratch.input, step.rows, scratch.expanded};
-  RETURN_IF_ERROR(dense.Multiply(op.shared_gate, op.shared_gate_out));
-  return dense.Multiply(op.shared_up, op.shared_up_out);
+  TileProduct tiles = {halves, step.rows, /*accumulate=*/false, step.times, op.used, scratch.order};
+  Add(tiles, {op.shared_gate, scratch.input, op.shared_gate_out});
+  Add(tiles, {op.shared_up, scratch.input, op.shared_up_out});
+  Add(tiles, {op.gate, scratch.input, op.gate_out, op.gate_bias, op.used});
+  Add(tiles, {op.up, scratch.input, op.up_out, op.up_bias, op.used});
+  Routing routing = Routing::Of(op, step.rows);
+  routing.order = scratch.order;
+  routing.batch_tokens = op.gate.rows > 0 ? TileTokens(queue, tiles) : 0;
+  const int cols = tiles.count > 0 ? tiles.factors[0].matrix.cols : 0;
+  LaunchInputs(queue, {{{op.input, step.rows, cols, scratch.input}}, halves, routing, step.times});
+  LaunchTiles(queue, tiles);
 }
 
-absl::Status RunGemm(Queue& queue, Blas& blas, const ExpertsDownOp& op, const Step& step) {
+void LaunchGemm(Queue& queue, const ExpertsDownOp& op, const Step& step, bool halves) {
   Arena arena(step.scratch);
   const ExpertsDownScratch scratch(arena, op, step.rows);
-  if (op.down.cols > 0) {
-    const int pairs = step.rows * op.used;
-    LaunchInput(queue, {Input::kSwiGlu, op.up, op.gate}, pairs, op.down.cols, scratch.hidden);
-    LaunchSort(queue, op.choices, pairs, op.down.count, scratch.order);
-    LaunchExpertProduct(queue, op.down, scratch.order, scratch.hidden, 1, scratch.routed);
-  }
-  if (op.shared_down.cols > 0) {
-    LaunchInput(queue, {Input::kSwiGlu, op.shared_up, op.shared_gate}, step.rows, op.shared_down.cols,
-                scratch.hidden);
-    const Dense dense = {queue, blas, scratch.hidden, step.rows, scratch.expanded};
-    RETURN_IF_ERROR(dense.Multiply(op.shared_down, scratch.shared));
-  }
-  LaunchMix(queue, op, step.rows, scratch);
-  return absl::OkStatus();
+  Matrix shared_down = op.shared_down;
+  shared_down.first_row = op.down.first_row;
+  shared_down.end_row = op.down.end_row;
+  TileProduct tiles = {halves, step.rows, /*accumulate=*/false, nullptr, op.used, scratch.order};
+  Add(tiles, {shared_down, scratch.shared_hidden, scratch.shared});
+  Add(tiles, {op.down, scratch.hidden, scratch.routed, op.bias, 1});
+  Routing routing = {step.rows, op.down.count, op.used, const_cast<ExpertChoice*>(op.choices)};
+  routing.order = scratch.order;
+  routing.batch_tokens = op.down.cols > 0 ? TileTokens(queue, tiles) : 0;
+  const Input hidden = {op.activation, op.up, op.gate};
+  const Input shared_hidden = {op.activation, op.shared_up, op.shared_gate};
+  LaunchInputs(queue, {{{hidden, step.rows * op.used, op.down.cols, scratch.hidden},
+                        {shared_hidden, step.rows, shared_down.cols, scratch.shared_hidden}},
+                       halves,
+                       routing,
+                       step.times});
+  LaunchTiles(queue, tiles);
+  LaunchMix(queue, op, step, scratch);
 }
 
 }  // namespace tandem::cuda

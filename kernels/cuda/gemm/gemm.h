@@ -1,5 +1,4 @@
-// Products of many rows: dense matrices are expanded to floats for cuBLAS, and experts take their tokens
-// in batches straight from the packed weights.
+// Products of more rows than the matvec takes: by tiles from the packed weights, or expanded for cuBLAS.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,8 +6,9 @@
 
 namespace tandem::cuda {
 
-absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& step);
-absl::Status RunGemm(Queue& queue, Blas& blas, const ExpertsUpOp& op, const Step& step);
-absl::Status RunGemm(Queue& queue, Blas& blas, const ExpertsDownOp& op, const Step& step);
+// With `halves`, all the op's matrices take a Method that UsesHalves; without, none does.
+absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& step, bool halves);
+void LaunchGemm(Queue& queue, const ExpertsUpOp& op, const Step& step, bool halves);
+void LaunchGemm(Queue& queue, const ExpertsDownOp& op, const Step& step, bool halves);
 
 }  // namespace tandem::cuda

@@ -1,4 +1,4 @@
-// Describes each kind of product as a job, and sizes the launch for one row.
+// Describes each kind of product as a job, and sizes its launch.
 #include "kernels/cuda/matvec/matvec.cuh"
 
 #include <algorithm>
@@ -109,31 +109,48 @@ Tuning RuleOfThumb(const Queue& queue, const Job& job, int tiles) {
 
 // Where kernels overlap, a multiprocessor holds few warps of each, so a warp's first load is under way while
 // the block finishes staging. But a few warps that stage do not keep the many waiting for that.
-int LoadingWarps(const Job& job, int warps) {
+int LoadingWarps(const Job& job, int warps, int group) {
   if (!job.overlaps) return 0;
-  return 2 * job.slabs <= warps && job.router_logits == nullptr ? warps - job.slabs : warps;
+  const int staging = job.slabs * group;
+  return 2 * staging <= warps && job.router_logits == nullptr ? warps - staging : warps;
 }
 
-void LaunchRow(Queue& queue, Job& job, int tiles) {
-  const Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles);
+// Groups of rows run side by side, in as few full waves as give each of them a block or two for each team.
+int BlocksOfGroup(const Job& job, int resident, int groups) {
+  constexpr int kMostWaves = 8;
+  for (int waves = 1; waves < kMostWaves && groups > 1; ++waves) {
+    const int blocks = waves * resident / groups;
+    if (blocks >= 2 * job.team_count && 100 * blocks * groups >= 93 * waves * resident) return blocks;
+  }
+  return std::max(1, (groups > 1 ? kMostWaves : 1) * resident / groups);
+}
+
+void LaunchBlocks(Queue& queue, Job& job, int tiles) {
+  const int group = job.used > 0 ? 1 : MatVecGroup(job.rows);
+  const int groups = CeilDiv(job.rows, group);
+  Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups);
+  if (queue.tuning.shape == 0 && group > 1) tuning.shape = queue.dependent_launch && tuning.shape != 3 ? 7 : 6;
+  if (job.rows > 1 && KNOB("SHAPE", 0) > 0 && group > 1) tuning.shape = KNOB("SHAPE", 0);
+  if (job.rows > 1 && KNOB("SHAPEX", 0) > 0 && group == 1) tuning.shape = KNOB("SHAPEX", 0);
+  if (job.rows > 1 && group > 1) tuning.early = KNOB("EARLY", tuning.early);
   const BlockShape shape = kShapes[tuning.shape - 1];
   job.early = tuning.early;
-  job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs, matvec::kMaxStaged)) : 1;
-  job.round_tiles = kRoundSlabs / job.window_slabs;
-  job.loading_warps = LoadingWarps(job, shape.threads / kWarp);
-  const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs;
+  job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs * group, matvec::kMaxStaged)) : 1;
+  job.round_tiles = kRoundSlabs / group / job.window_slabs;
+  job.loading_warps = LoadingWarps(job, shape.threads / kWarp, group);
+  const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs * group;
+  const auto kernel = group == 1 ? matvec::Kernel<1> : (group == 2 ? matvec::Kernel<2> : matvec::Kernel<4>);
 
-  // All blocks are resident at once, so one that waits for another die holds up none of its own.
+  // One row's blocks are all resident at once, so one that waits for another die holds up none of its own.
   int per_sm = 0;
-  queue.error =
-      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, matvec::Kernel, shape.threads, shared_bytes);
-  const int blocks = AssignBlocks(job, std::max(1, queue.sms * std::min(per_sm, shape.most_per_sm)));
-  Launch(queue, matvec::Kernel, {dim3(blocks), shape.threads, shared_bytes}, job);
+  queue.error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, shape.threads, shared_bytes);
+  const int resident = queue.sms * std::min(per_sm, shape.most_per_sm);
+  const int blocks = AssignBlocks(job, BlocksOfGroup(job, resident, groups));
+  Launch(queue, kernel, {dim3(blocks, groups), shape.threads, shared_bytes}, job);
 }
 
 // Covers `slabs` columns of slabs from `first` on.
-template <typename Product>
-void LaunchJob(Queue& queue, const Product& op, const Step& step, Job job, int first, int slabs) {
+void LaunchJob(Queue& queue, Job job, int first, int slabs) {
   int tiles = 0;
   for (int i = 0; i < job.team_count; ++i) tiles += job.teams[i].tiles;
   if (tiles == 0 || queue.error != cudaSuccess) return;
@@ -141,13 +158,11 @@ void LaunchJob(Queue& queue, const Product& op, const Step& step, Job job, int f
   job.aligned = job.parts[0].cols % 4 == 0 && job.parts[1].cols % 4 == 0;
   job.first_slab = first;
   job.slabs = slabs;
-  if (job.rows == 1) return LaunchRow(queue, job, tiles);
-  if (job.rows > kMaxBatchRows || job.barrier != kNoBarrier) {
+  if (job.rows > 1 && job.barrier != kNoBarrier) {
     queue.error = cudaErrorInvalidValue;
     return;
   }
-  Arena arena(step.scratch);
-  matvec::LaunchBatch(queue, job, MatVecScratch(arena, op, job.rows));
+  LaunchBlocks(queue, job, tiles);
 }
 
 Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
@@ -172,7 +187,7 @@ void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mai
   const bool may_route = step.rows == 1 && !IsQuantized(first.type) && first.rows <= kHints &&
                          first.rows > 0 && first.rows_in_range() == first.rows;
   job.hints = may_route ? queue.hints : nullptr;
-  LaunchJob(queue, op, step, job, 0, job.parts[0].slabs);
+  LaunchJob(queue, job, 0, job.parts[0].slabs);
   if (job.hints != nullptr) queue.hinted = op.targets[0].out;
 }
 
@@ -188,11 +203,8 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Stack(job, op.up, op.used, nullptr, op.up_out);
   Stack(job, op.shared_gate, 0, nullptr, op.shared_gate_out);
   Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
-  if (job.part_count == 0 || step.rows > 1) {
-    LaunchChoose(queue, op, step);
-    job.begin_times = nullptr;
-  }
-  LaunchJob(queue, op, step, job, 0, job.parts[0].slabs);
+  if (job.part_count == 0) LaunchChoose(queue, Routing::Of(op, step.rows), step.times);
+  LaunchJob(queue, job, 0, job.parts[0].slabs);
 }
 
 // The chosen experts' matrices and the shared one lie side by side, as one wide matrix.
@@ -220,7 +232,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
     job.teams[0] = TeamFor(type, op.down.first_row / TileRows(type));
     job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
-    LaunchJob(queue, op, step, job, first, slabs);
+    LaunchJob(queue, job, first, slabs);
   };
   if (routed.slabs > 0 && shared.slabs > 0 && op.down.type != op.shared_down.type) {
     job.barrier = kNoBarrier;

@@ -1,8 +1,8 @@
-// The decode kernel for one row: y = W f(x) for up to four matrices of any types, routed or not, in one
-// launch.
+// The decode kernel: y = W f(x) for up to four matrices of any types, routed or not, in one launch.
 //
 // Work:    a block takes some tiles, and its warps take those tiles' slabs in turn, so a narrow matrix
 //          keeps as many warps busy as a wide one. A thread then adds up each row of the result.
+//          Each group of the step's rows has blocks of its own; with experts, a group is one row.
 // Order:   a row's sum is taken slab by slab, whatever the launch's shape.
 // Latency: all that needs no result of the previous kernel is done before waiting for it.
 #pragma once
@@ -18,12 +18,18 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxThreads = 512;
 #endif
 
-__global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThreads) Kernel(const Job job) {
+// Several rows need more registers, which a K80 has for two blocks.
+constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : 768; }
+constexpr int MinBlocks(int group) { return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : HalfSmBlocks() - 1; }
+
+template <int kGroup>
+__global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(const Job job) {
+  using Output = matvec::Output<kGroup>;
   extern __shared__ float4 staged[];
   __shared__ Shared shared;
-  const auto block = [&] { return Block{job, shared, reinterpret_cast<float*>(staged)}; };
-  const bool chooses = job.router_logits != nullptr;
-  const bool is_told = job.used != 0 && !chooses;
+  const auto block = [&] { return Block{job, shared, reinterpret_cast<float*>(staged), kGroup}; };
+  const bool chooses = kGroup == 1 && job.router_logits != nullptr;
+  const bool is_told = kGroup == 1 && job.used != 0 && !chooses;
   if (job.early) LetNextStart();
 
   if (threadIdx.x < kWarp) {
@@ -50,6 +56,7 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
 
   int expert = 0;
   if (chooses && lists) {
+    const float* logits = job.router_logits + block().FirstRow() * job.experts;
     Logits hints = {};
     Ranked choice = {};
     if (kCanOverlap && job.hints != nullptr) {
@@ -60,23 +67,23 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
     if (guessed) block().ListItem(shared.round, draft, choice.expert);
     AwaitPrevious();
     NoteBegin(job.begin_times);
-    if (!guessed || !WereRight(hints, job.router_logits, job.experts)) {
-      choice = ChooseExperts(job.router_logits, job.experts, job.used, job.overlaps);
+    if (!guessed || !WereRight(hints, logits, job.experts)) {
+      choice = ChooseExperts(logits, job.experts, job.used, job.overlaps);
       block().ListItem(shared.round, draft, choice.expert);
     }
     expert = choice.expert;
     if (blockIdx.x == 0 && threadIdx.x < kWarp) {
       const ExpertChoice weighted = choice.Weighted(job.used);
-      if (LaneId() < job.used) job.choices[LaneId()] = weighted;
+      if (LaneId() < job.used) block().Choices()[LaneId()] = weighted;
     }
   }
-  float fetched = 0;
+  typename Output::Floats fetched;
   block().Stage(shared.round, /*all_wait=*/is_told || job.accumulate, [&] {
     if (chooses) return;
     const auto here = block();
     if (is_told) expert = here.ReadChoice();
     LetNextStart();
-    fetched = Output::Fetch(here);
+    fetched = Output::Fetch(here, 0);
     NoteBegin(job.begin_times, blockDim.x - 1);
     if (kCanOverlap && is_told && job.hints != nullptr && blockIdx.x == 0) ClearHints(job.hints);
   });
@@ -98,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
     if (warp < count) {
       const Work work = {shared.items, count, block().staged, shared.table, shared.sums, loads_first};
       WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
-                 [&](auto format) { MultiplyItems(format, work); });
+                 [&](auto format) { MultiplyItems<kGroup>(format, work); });
     }
     if (Uniform(Seat().warp < shared.round.done_warps ? 1 : 0) != 0) return AwaitSums();
     const Round round = shared.round;
@@ -113,7 +120,7 @@ __global__ void __launch_bounds__(kMaxThreads, HalfSmBlocks() * 512 / kMaxThread
       here.ListItem(next, here.DraftItem(next), shared.chosen[here.seat.lane]);
     if (threadIdx.x == 0) shared.round = next;
     __syncthreads();
-    if (round.ends_run) output = Output(block(), next.run, Output::Fetch(block()));
+    if (round.ends_run) output = Output(block(), next.run, Output::Fetch(block(), next.run));
     if (restages) block().Stage(next, /*all_wait=*/false, [] {});
     items = next.items();
   }

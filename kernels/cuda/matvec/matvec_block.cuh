@@ -91,7 +91,7 @@ struct Shared {
   uint32_t first_tag;
   int32_t chosen[kWarp];
   float squares[kMaxStaged];
-  float earlier_squares;  // Of the run's windows before this one.
+  float earlier_squares[kMaxGroup];  // Of the run's windows before this one.
   float sums[kRoundSlabs * kSlabRows];
   uint32_t table[kMaxTableWords];
 };
@@ -109,9 +109,13 @@ struct Draft {
 struct Block {
   const Job& job;
   Shared& shared;
-  float* staged;
+  float* staged;  // [slab][row of the group].
+  int group;
   const Team& team = shared.team;
   const Seat seat = {};
+
+  TANDEM_DEVICE int FirstRow() const { return static_cast<int>(blockIdx.y) * group; }
+  TANDEM_DEVICE ExpertChoice* Choices() const { return job.choices + FirstRow() * job.used; }
 
   // Warp 0 always does, so that one warp makes the choices.
   TANDEM_DEVICE bool Lists(const Round& round) const {
@@ -137,7 +141,7 @@ struct Block {
     const bool prefetches =
         job.overlaps && seat.thread < kRoundSlabs / 2 && (slab == 0 || slab_in_window == 0);
     const int slabs = prefetches ? min(part.slabs - slab, round.slabs - slab_in_window) : 0;
-    return {{weights, slab_in_window * kStagedBytes, row_pitch},
+    return {{weights, slab_in_window * group * kStagedBytes, row_pitch},
             part.expert_bytes,
             place.copy,
             part.experts - 1,
@@ -159,14 +163,15 @@ struct Block {
 
   TANDEM_DEVICE void ListSources(const Round& round) const {
     const int index = static_cast<int>(blockDim.x) - 1 - seat.thread;
-    if (index >= round.slabs) return;
-    const int slab = job.first_slab + round.first_slab + index;
+    if (index >= round.slabs * group) return;
+    const int slab = job.first_slab + round.first_slab + index / group;
+    const int row = min(FirstRow() + index % group, job.rows - 1);
     if (job.side_by_side) {
       const Place place = Locate(job, slab);
       shared.sources[index] =
-          Source::OfPair(job, *place.part, slab >= job.parts[1].first, place.copy, place.offset);
+          Source::OfPair(job, *place.part, slab >= job.parts[1].first, row * place.part->copies + place.copy, place.offset);
     } else {
-      shared.sources[index] = Source::OfRow(job, 0, slab);
+      shared.sources[index] = Source::OfRow(job, row, slab);
     }
   }
 
@@ -183,7 +188,8 @@ struct Block {
     const Part& part = *place.part;
     const int row = place.offset << team.tile_shift;
     const int rows = run + seat.lane < RunEnd(team, run) ? min(part.rows - row, 1 << team.tile_shift) : 0;
-    shared.targets[seat.lane] = {part.out + place.copy * part.rows + row, row, static_cast<uint8_t>(rows),
+    const int result = FirstRow() * (job.side_by_side ? 1 : part.copies) + place.copy;
+    shared.targets[seat.lane] = {part.out + result * part.rows + row, row, static_cast<uint8_t>(rows),
                                  job.hints != nullptr && job.used == 0 && part.first == 0};
   }
 
@@ -192,7 +198,7 @@ struct Block {
   template <typename Meanwhile>
   TANDEM_DEVICE void Stage(const Round& round, bool all_wait, Meanwhile meanwhile) const {
     int index = Uniform(WarpCount() - 1 - seat.warp);
-    const int count = Uniform(round.slabs);
+    const int count = Uniform(round.slabs * group);
     if (index >= count) {
       if (!all_wait && index > 0) return;
       AwaitPrevious();
@@ -206,7 +212,7 @@ struct Block {
           if (index < WarpCount()) meanwhile();
         };
         const float squares = StageSlab<aligned.value>(kind, job, team, source, seat.lane,
-                                                       staged + index * kSlabPitch, false, once);
+                                                       staged + index * kSlabPitch, once);
         if (kind == Input::kRmsNorm) shared.squares[index] = squares;
         index += WarpCount();
       } while (index < count);
@@ -215,12 +221,12 @@ struct Block {
 
   // The lane's expert.
   TANDEM_DEVICE int GuessChoice() const {
-    return seat.lane < job.used ? __ldcg(&job.choices[seat.lane].expert) : 0;
+    return seat.lane < job.used ? __ldcg(&Choices()[seat.lane].expert) : 0;
   }
 
   // The same, after AwaitPrevious. The multiprocessor's cache asks for the line once, for all warps.
   TANDEM_DEVICE int ReadChoice() const {
-    return seat.lane < job.used ? __ldca(&job.choices[seat.lane].expert) : 0;
+    return seat.lane < job.used ? __ldca(&Choices()[seat.lane].expert) : 0;
   }
 };
 

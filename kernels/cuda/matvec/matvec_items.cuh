@@ -1,4 +1,4 @@
-// The hot loops of the kernel for one row (matvec.cuh): the warps take a list of slabs in turn.
+// The hot loops of the matvec (matvec.cuh): the warps take a list of slabs in turn.
 #pragma once
 
 #include "kernels/cuda/matvec/slab_product.cuh"
@@ -13,7 +13,7 @@ struct alignas(16) Item {
 };
 
 // What is multiplied between two barriers. Item i belongs to warp i % warps, and leaves its sums at
-// [i][kSlabRows].
+// [i][row of the group][kSlabRows].
 struct Work {
   const Item* items;
   int count;
@@ -30,7 +30,7 @@ TANDEM_DEVICE void AwaitStaging(int wanted) {
 }
 
 // These are for a warp that has an item.
-template <typename Type>
+template <int kGroup, typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work) {
   const Seat seat;
   HeldSlab<Packed<Type>> slab(seat.lane, work.table);
@@ -38,7 +38,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
   const Item* next = work.items + warp;
   const Item* const end = work.items + work.count;
   const float* x = work.staged + slab.first_col();
-  float* sums = work.sums + warp * kSlabRows + slab.row();
+  float* sums = work.sums + warp * kGroup * kSlabRows + slab.row();
   [[maybe_unused]] int must_wait = work.loads_first ? 1 : 0;
 #pragma unroll 1
   do {
@@ -48,14 +48,14 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
     AwaitStaging(must_wait);
     must_wait = 0;
 #endif
-    MarkLoop<1, Type::kType>();
-    slab.template Multiply<1>(Skip(x, static_cast<int>(item.z)), [&](int, float sum) { *sums = sum; });
+    MarkLoop<kGroup, Type::kType>();
+    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)), [&](int input, float sum) { sums[input * kSlabRows] = sum; });
     next += WarpCount();
-    sums += WarpCount() * kSlabRows;
+    sums += WarpCount() * kGroup * kSlabRows;
   } while (next < end);
 }
 
-template <typename Type>
+template <int kGroup, typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) {
   const Seat seat;
   HeldSlab<Plain<Type>> slab(seat.lane, work.table);
@@ -66,8 +66,8 @@ TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) 
   if (kCanOverlap) AwaitStaging(work.loads_first ? 1 : 0);
 #pragma unroll 1
   for (int i = seat.warp; i < work.count; i += WarpCount()) {
-    slab.template Multiply<1>(Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),
-                              [&](int, float sum) { work.sums[i * kSlabRows + slab.row()] = sum; });
+    slab.template Multiply<kGroup>(Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),
+                              [&](int input, float sum) { work.sums[(i * kGroup + input) * kSlabRows + slab.row()] = sum; });
     load(i + WarpCount());
   }
 }

@@ -1,4 +1,4 @@
-// A product of a decode step, for the kernel of one row (matvec.cuh) or those of a batch (matvec_batch.cu).
+// A product, as the matvec (matvec.cuh) sees it.
 #pragma once
 
 #include <vector_types.h>
@@ -12,6 +12,7 @@ namespace tandem::cuda::matvec {
 
 constexpr int kMaxStaged = 32;  // Slabs of input in shared memory.
 constexpr int kPlainRows = 4;   // Tile height of the float types, whose matrices are few rows but many bytes.
+constexpr int kMaxGroup = 4;    // Rows of the step that share a block.
 constexpr int kMaxParts = ProjectOp::kMaxTargets;
 
 // One matrix, or the `copies` chosen experts of one tensor.
@@ -75,8 +76,5 @@ struct Job {
   Part parts[kMaxParts];
   Mailbox mailbox;
 };
-
-// For a job of several rows, whose choices are made and which has no barrier.
-void LaunchBatch(Queue& queue, const Job& job, const MatVecScratch& scratch);
 
 }  // namespace tandem::cuda::matvec

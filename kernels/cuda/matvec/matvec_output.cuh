@@ -1,4 +1,4 @@
-// The last step of the kernel for one row (matvec.cuh): a thread adds up a row of the result, and writes it.
+// The last step of the matvec (matvec.cuh): a thread adds up a row of the result, and writes it.
 #pragma once
 
 #include "kernels/cuda/exchange/mailbox.cuh"
@@ -12,46 +12,65 @@ TANDEM_DEVICE void AwaitSums() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 // It lives through the hot loops, which have few registers to spare. The rows go to the last threads,
 // whose warps multiply least.
+template <int kGroup>
 class Output {
  public:
+  struct Floats {
+    float of[kGroup] = {};  // Each row of the group.
+  };
+
   // What the row holds now, if it is added to. For a listed run; early, so that nothing waits for it.
-  static TANDEM_DEVICE float Fetch(const Block& block) {
-    if (!block.job.accumulate) return 0;
+  static TANDEM_DEVICE Floats Fetch(const Block& block, int run) {
+    Floats fetched;
+    if (!block.job.accumulate) return fetched;
     const Row row = Find(block);
-    return row.present ? __ldcg(row.address) : 0;
+    if (row.present) ForEachInGroup(block, run, row, [&](int i, float* address) { fetched.of[i] = __ldcg(address); });
+    return fetched;
   }
 
   // Once that has arrived, since the compiler may move a member to memory as soon as it is set.
-  TANDEM_DEVICE Output(const Block& block, int run, float fetched) : addend_(fetched + Bias(block, run)) {}
+  TANDEM_DEVICE Output(const Block& block, int run, const Floats& fetched) {
+    const float bias = Bias(block, run);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) addends_.of[i] = fetched.of[i] + bias;
+  }
 
   // Holds the barrier that ends a round. The next kernel waits for what follows it, so all else comes first.
   TANDEM_DEVICE void EndRound(const Block& block, const Round& round) {
     const Job& job = block.job;
     const int tile = round.run + OwnTile(block) - round.tile;
     const int slabs = tile >= 0 && tile < round.tiles ? round.slabs : 0;
-    const float* sums = block.shared.sums + tile * slabs * kSlabRows + OwnRow(block);
-    const auto squares = [&] {
-      return AddInOrder(round.first_slab > 0 ? block.shared.earlier_squares : 0,
+    const float* sums = block.shared.sums + tile * slabs * kGroup * kSlabRows + OwnRow(block);
+    const auto squares = [&](int i) {
+      return AddInOrder(round.first_slab > 0 ? block.shared.earlier_squares[i] : 0,
                         job.input.kind == Input::kRmsNorm ? round.slabs : 0,
-                        [&](int slab) { return block.shared.squares[slab]; });
+                        [&](int slab) { return block.shared.squares[slab * kGroup + i]; });
     };
     Row row = {};
-    Ending ending = {};
+    Ending endings[kGroup] = {};
     if (round.ends_run) {
       row = Find(block);
-      if (row.present) ending = Ending::Of(job, block.team, squares(), addend_);
-    } else if (round.ends_window && block.seat.thread == 0) {
-      block.shared.earlier_squares = squares();
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        if (row.present) endings[i] = Ending::Of(job, block.team, squares(i), addends_.of[i]);
+      }
+    } else if (const int i = block.seat.thread; round.ends_window && i < kGroup) {
+      block.shared.earlier_squares[i] = squares(i);
     }
     AwaitSums();
-    sum_ = AddInOrder(sum_, slabs, [&](int slab) { return sums[slab * kSlabRows]; });
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      sums_.of[i] = AddInOrder(sums_.of[i], slabs, [&](int slab) { return sums[(slab * kGroup + i) * kSlabRows]; });
+    }
     if (round.is_last) NoteEnd(job.end_times, blockDim.x - 1);
     if (!row.present) return;
-    float result = ending.Apply(sum_);
-    if (job.barrier != kNoBarrier)
-      result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, row.index, result);
-    *row.address = result;
-    if (row.is_hint) PostHint(job.hints, row.index, result);
+    ForEachInGroup(block, round.run, row, [&](int i, float* address) {
+      float result = endings[i].Apply(sums_.of[i]);
+      if (kGroup == 1 && job.barrier != kNoBarrier)
+        result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, row.index, result);
+      *address = result;
+      if (kGroup == 1 && row.is_hint) PostHint(job.hints, row.index, result);
+    });
   }
 
  private:
@@ -76,15 +95,29 @@ class Output {
     return {row < target.rows, kCanOverlap && target.is_hint, target.first_row + row, target.out + row};
   }
 
+  static TANDEM_DEVICE Place PlaceOf(const Block& block, int run) {
+    return Locate(block.job, block.team.first_tile + run + OwnTile(block));
+  }
+
+  // With the index in the group, and the address of its result.
+  template <typename Visit>
+  static TANDEM_DEVICE void ForEachInGroup(const Block& block, int run, const Row& row, Visit visit) {
+    const int pitch = kGroup > 1 ? PlaceOf(block, run).part->rows : 0;
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (i == 0 || block.FirstRow() + i < block.job.rows) visit(i, row.address + i * pitch);
+    }
+  }
+
   static TANDEM_DEVICE float Bias(const Block& block, int run) {
     if (!block.job.has_bias || !Find(block).present) return 0;
-    const Place place = Locate(block.job, block.team.first_tile + run + OwnTile(block));
+    const Place place = PlaceOf(block, run);
     const float* bias = place.part->bias;
     return bias != nullptr ? bias[(place.offset << block.team.tile_shift) + OwnRow(block)] : 0;
   }
 
-  float addend_;
-  float sum_ = 0;
+  Floats addends_;
+  Floats sums_;
 };
 
 }  // namespace tandem::cuda::matvec

@@ -1,6 +1,6 @@
 // Decode's arithmetic: a warp multiplies a slab of weights by inputs that lie in shared memory.
 //
-// One row and a batch both go through here, so a row has the same bits either way, short of tensor cores.
+// An input has the same bits however many share the slab.
 #pragma once
 
 #include "kernels/cuda/formats/formats.cuh"
@@ -19,20 +19,6 @@ struct Seat {
     warp = thread >> 5;
   }
 };
-
-// Tells the compiler that all lanes have this value. A loop that it knows to be uniform can keep addresses in
-// the warp's own registers, which saves an addition per look-up in a table. Kepler has none.
-TANDEM_DEVICE int Uniform(int value) {
-#if __CUDA_ARCH__ >= 750
-  return __shfl_sync(kAllLanes, value, 0);
-#else
-  return value;
-#endif
-}
-
-// The lane whose part of a slab this thread takes. Neighbours take the same columns, since shared memory
-// serves a 16-byte read twice as fast when pairs of lanes ask for one address.
-TANDEM_DEVICE int SlabLane(int lane) { return (lane & 24) + (lane & 1) * 4 + (lane >> 1 & 3); }
 
 TANDEM_DEVICE const float* Skip(const float* floats, int bytes) {
   return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(floats) + bytes);
@@ -98,25 +84,14 @@ TANDEM_DEVICE void MarkLoop() {
 #endif
 }
 
-// Hides from the compiler that a value is what it was.
-template <typename Value>
-TANDEM_DEVICE void Disguise(Value& value) {
-  uint32_t words[sizeof(Value) / 4];
-  memcpy(words, &value, sizeof(Value));
-#pragma unroll
-  for (uint32_t& word : words) asm volatile("" : "+r"(word));
-  memcpy(&value, words, sizeof(Value));
-}
-
 // A slab in a warp's registers; four rows of one, for float types. Multiply takes staged inputs, kSlabPitch
 // apart, and calls store(input, sum) with the sum of the lane's row(), short of Team::result_factor. Several
-// lanes have each row, of which one leads().
+// lanes have each row.
 template <typename Format>
 struct HeldSlab;
 
 template <typename Type>
 struct HeldSlab<Packed<Type>> {
-  static constexpr int kGroup = 4;  // Inputs that share the unpacking of a code.
   int lane;
   Packed<Type> weights;
   uint32_t own_unit = 0;
@@ -125,19 +100,12 @@ struct HeldSlab<Packed<Type>> {
     weights.table = table;
   }
   TANDEM_DEVICE int row() const { return lane / 4 + lane % 4 / 2 * 8; }
-  TANDEM_DEVICE bool leads() const { return lane % 2 == 0; }
   TANDEM_DEVICE int first_col() const { return lane % 4 * kLanePitch; }
 
   TANDEM_DEVICE void Load(const std::byte* address, int /*row_pitch*/) {
     weights.Load(address, lane);
     if constexpr (Type::Side::kLoadsOneUnit)
       own_unit = reinterpret_cast<const Slab<Type>*>(address)->side.LoadUnit(lane);
-  }
-
-  // Or the compiler unpacks all codes ahead of a loop over inputs, into registers that it does not have.
-  TANDEM_DEVICE void KeepPacked() {
-    Disguise(weights.words);
-    Disguise(weights.side);
   }
 
   // `x` is at first_col().
@@ -149,13 +117,11 @@ struct HeldSlab<Packed<Type>> {
 
 template <typename Type>
 struct HeldSlab<Plain<Type>> {
-  static constexpr int kGroup = 4;  // Inputs whose shuffles are under way together.
   int lane;
   typename Type::Four weights[kPlainRows][2] = {};
 
   TANDEM_DEVICE HeldSlab(int warp_lane, const uint32_t* /*table*/) : lane(warp_lane) {}
   TANDEM_DEVICE int row() const { return lane / (kWarp / kPlainRows); }
-  TANDEM_DEVICE bool leads() const { return lane % (kWarp / kPlainRows) == 0; }
   TANDEM_DEVICE int first_col() const { return Padded(4 * lane); }
 
   TANDEM_DEVICE void Load(const std::byte* address, int row_pitch) {
@@ -166,8 +132,6 @@ struct HeldSlab<Plain<Type>> {
       weights[row][1] = __ldcs(fours + kWarp + lane);
     }
   }
-
-  TANDEM_DEVICE void KeepPacked() {}
 
   template <int kInputs, typename Store>
   TANDEM_DEVICE void Multiply(const float* x, Store store) const {

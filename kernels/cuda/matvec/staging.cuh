@@ -4,12 +4,9 @@
 // after a lane's 64 columns holds the sum of each 16 of them.
 #pragma once
 
-#include "kernels/cuda/gemm/tensor_core.cuh"
 #include "kernels/cuda/matvec/slab_product.cuh"
 
 namespace tandem::cuda::matvec {
-
-constexpr int kMaxTableWords = 512;
 
 // A whole block calls this.
 TANDEM_DEVICE void CopyTable(const Team& team, uint32_t* table) {
@@ -53,7 +50,7 @@ struct alignas(16) Source {
 // It waits for the previous kernel as late as can be, and calls `meanwhile` with the input on its way.
 template <bool kAligned, typename Meanwhile>
 TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team, const Source& source,
-                              int lane, float* out, bool as_tf32, Meanwhile meanwhile) {
+                              int lane, float* out, Meanwhile meanwhile) {
   const int col = lane * 4;
   const auto load = [&](const float* row, int half) {
     const int at = col + half * kSlabCols / 2;
@@ -91,7 +88,6 @@ TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team
   for (int half = 0; half < 2; ++half) {
     float4 value = ApplyInput(kind, job.input, x[half], factors[half], head_weight, squares[half]);
     if (kind == Input::kSwiGlu) value = value * weight;
-    if (as_tf32) value = ToTf32(value);
     *reinterpret_cast<float4*>(out + Padded(col) + half * kSlabPitch / 2) = value * scale;
     sums[half] = value.x + value.y + (value.z + value.w);
   }

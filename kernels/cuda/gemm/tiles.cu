@@ -1,0 +1,122 @@
+// Shares a product by tiles among blocks, and launches it.
+#include "kernels/cuda/gemm/tiles.cuh"
+
+#include <algorithm>
+
+namespace tandem::cuda {
+namespace {
+
+using tiles::Job;
+using tiles::Part;
+
+template <typename Unit>
+constexpr int kEntryBytes = Unit::kPitch * sizeof(uint4);
+
+// The most slabs of inputs that a block stages at once, which leaves room for other blocks.
+template <typename Unit>
+int MostEntries(const Queue& queue) {
+  constexpr int kOtherBytes = 3 << 10;
+  if (!Unit::kHalves) return 2 * Unit::kTokens;
+  return std::min(KNOB("ENTRIES", 64), ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kGroup) / Unit::kStages);
+}
+
+struct Sharing {
+  Job job;
+  int warps;  // Of all blocks that have work, if all of each matrix is computed.
+};
+
+// The order of a row's sum follows from this, so it must not depend on a matrix's range of rows.
+template <typename Unit>
+Sharing Share(const Queue& queue, const TileProduct& product) {
+  Sharing sharing = {{{}, product.count, product.rows, product.accumulate, 0, product.order, product.times}, 0};
+  const int pairs = product.rows * product.used;
+  int warps[TileProduct::kMaxFactors] = {};
+  for (int i = 0; i < product.count; ++i) {
+    Part& part = sharing.job.parts[i];
+    part.factor = product.factors[i];
+    const Matrix& matrix = part.factor.matrix;
+    part.slab_bytes = IsQuantized(matrix.type) ? static_cast<int>(SlabBytes(matrix.type)) : 0;
+    part.expert_bytes = ExpertBytes(matrix);
+    part.tokens = std::min(product.rows, Unit::kTokens);
+    int busy_batches = 0;
+    if (part.factor.pairs_per_input > 0) {
+      part.batches = ExpertOrder::MostBatches(matrix.count, pairs, Unit::kTokens);
+      busy_batches = std::max(pairs / Unit::kTokens, std::min(matrix.count, pairs));
+    } else {
+      part.tokens = std::min(part.tokens, EvenBatch(product.rows, Unit::kTokens));
+      busy_batches = part.batches = CeilDiv(product.rows, part.tokens);
+    }
+    sharing.warps += warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
+  }
+  const int wanted = queue.sms * (Unit::kTiles == 1 ? KNOB("WANT", 16) : KNOB("WANT2", 12));
+  const int unshared = sharing.warps;
+  for (int i = 0; i < product.count; ++i) {
+    Part& part = sharing.job.parts[i];
+    const int most = std::min({tiles::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
+    while (2 << part.way_shift <= most && unshared << part.way_shift < wanted) ++part.way_shift;
+    sharing.warps += (warps[i] << part.way_shift) - warps[i];
+  }
+  return sharing;
+}
+
+// Launches the parts that have `Format`.
+template <typename Format, typename Unit, typename HasFormat>
+void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
+  Job job = whole;
+  job.part_count = 0;
+  job.rounds_ahead = Unit::kTiles == 1 ? KNOB("AHEAD", 4) : KNOB("AHEAD2", 2);
+  int warps = Unit::kTiles == 1 ? KNOB("WARPS", 4) : KNOB("WARPS2", tiles::kMaxWarps);
+  for (int i = 0; i < whole.part_count; ++i) warps = std::max(warps, 1 << whole.parts[i].way_shift);
+  int blocks = 0;
+  int bytes = 0;
+  for (int i = 0; i < whole.part_count; ++i) {
+    const Matrix& matrix = whole.parts[i].factor.matrix;
+    if (matrix.rows_in_range() == 0 || !has_format(matrix.type)) continue;
+    Part& part = job.parts[job.part_count++] = whole.parts[i];
+    part.first_block = blocks;
+    part.runs = CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * (warps >> part.way_shift));
+    blocks += part.runs * part.batches;
+    // A group of tokens is read whole, though its last are absent.
+    const int stages = SlabCount(matrix) > 1 << part.way_shift ? Unit::kStages : 1;
+    const int entries = (stages * part.tokens << part.way_shift) + RoundUp(part.tokens, 8) - part.tokens;
+    bytes = std::max({bytes, entries * kEntryBytes<Unit>,
+                      part.way_shift > 0 ? warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)) : 0});
+  }
+  if (blocks > 0) Launch(queue, tiles::Multiply<Format, Unit>, {dim3(blocks), warps * kWarp, static_cast<size_t>(bytes)}, job);
+}
+
+// These units need all the registers that they can get, so each type has a kernel of its own.
+template <typename Unit>
+void LaunchByType(Queue& queue, const TileProduct& product) {
+  const Job job = Share<Unit>(queue, product).job;
+  for (int i = 0; i < product.count; ++i) {
+    const DType type = product.factors[i].matrix.type;
+    const auto same = [&](const TileProduct::Factor& factor) { return factor.matrix.type == type; };
+    if (std::any_of(product.factors, product.factors + i, same)) continue;
+    WithFormat(type, [&](auto tag) {
+      using Format = typename decltype(tag)::Type;
+      if constexpr (!Unit::kHalves || !std::is_same_v<Format, Plain<F32>>)
+        LaunchParts<Format, Unit>(queue, job, [&](DType other) { return other == type; });
+    });
+  }
+}
+
+}  // namespace
+
+int TileTokens(const Queue& queue, const TileProduct& product) {
+  if (!product.halves) return FloatUnit::kTokens;
+  bool wide = product.rows > NarrowUnit::kTokens && Share<WideUnit>(queue, product).warps >= KNOB("WIDE", 8) * queue.sms;
+  for (int i = 0; i < product.count; ++i) {
+    const TileProduct::Factor& factor = product.factors[i];
+    if (factor.pairs_per_input > 0 && product.rows * product.used < KNOB("WIDEX", 10) * factor.matrix.count) wide = false;
+  }
+  return wide ? WideUnit::kTokens : NarrowUnit::kTokens;
+}
+
+void LaunchTiles(Queue& queue, const TileProduct& product) {
+  if (!product.halves) return LaunchByType<FloatUnit>(queue, product);
+  if (TileTokens(queue, product) == WideUnit::kTokens) return LaunchByType<WideUnit>(queue, product);
+  LaunchParts<tiles::AnyFormat, NarrowUnit>(queue, Share<NarrowUnit>(queue, product).job, [](DType) { return true; });
+}
+
+}  // namespace tandem::cuda
