@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <vector>
 
 #include "kernels/cuda/layout.h"
 #include "kernels/die_info.h"
@@ -15,6 +16,8 @@ inline int Knob(const char* name, int usual) {
   return text != nullptr ? std::atoi(text) : usual;
 }
 #define KNOB(name, usual) ([] { static const int value = Knob(name, -1); return value; }() >= 0 ? Knob(name, 0) : (usual))
+
+inline std::vector<void (*)(bool)>& TraceHooks() { static std::vector<void (*)(bool)> hooks; return hooks; }
 
 enum class Method : uint8_t {
   kMatVec,      // Gives each row the bits that it has alone.
@@ -31,19 +34,26 @@ constexpr bool UsesHalves(Method method) {
 // What the choice depends on, besides the product.
 struct Arithmetic {
   bool exact = false;
-  bool tensor_cores = false;          // Our kernels may use them.
-  bool half_blas = false;             // cuBLAS may, which also knows Volta's.
+  bool half_blas = false;            // cuBLAS may use tensor cores, as from Volta on.
+  bool tensor_cores = false;         // Our kernels may, from Turing on.
   double instructions_per_byte = 0;  // What the die can issue while it reads a byte.
 
-  static Arithmetic Of(const DieInfo& die, Math math, bool half_blas) {
-    return {math == Math::kExact, die.tensor_cores, half_blas,
+  static Arithmetic Of(const DieInfo& die, Math math, int architecture) {
+    const bool fast = math == Math::kFast;
+    return {!fast, fast && architecture >= 70, fast && architecture >= 75,
             die.instructions_per_us() / (1e3 * die.read_gb_per_s)};
   }
 };
 
-inline constexpr int kFewRows = 4;         // Up to so many always take the matvec.
+// Up to so many rows take the matvec: on tensor cores, for a dense product and for experts; and in float32.
+inline constexpr int kFewRows = 2;
+inline constexpr int kFewExpertRows = 4;
+inline constexpr int kFewFloatRows = 10;
 inline constexpr int kMaxMatVecRows = 64;  // Under exact math, so many do.
+
+// The most tokens in a batch of tiles: in float32, and in the smallest kernel for tensor cores.
 inline constexpr int kFloatTileTokens = 16;
+inline constexpr int kLeastTileTokens = 8;
 
 // How many rows of a dense product share the matvec's blocks, and so the unpacking of each weight.
 constexpr int MatVecGroup(int rows) { return rows <= 2 ? rows : 4; }
@@ -54,11 +64,12 @@ inline constexpr int kMinBlasMatrixRows = 1024;
 
 inline Method MethodFor(const Arithmetic& die, const Matrix& matrix, int rows) {
   const bool rounds = matrix.type != DType::kF32;
-  if (rows <= (die.exact || !rounds ? kMaxMatVecRows : KNOB("FEW", kFewRows))) return Method::kMatVec;
+  if (rows <= (die.exact || !rounds ? kMaxMatVecRows : KNOB("FEW", die.tensor_cores ? kFewRows : kFewFloatRows))) return Method::kMatVec;
+  if (!rounds) return Method::kFloatBlas;  // Nothing has to be expanded.
   const bool tall = matrix.rows >= kMinBlasMatrixRows;
-  if (rounds && die.tensor_cores) return tall && rows >= KNOB("BLAS", 384) ? Method::kHalfBlas : Method::kHalfTiles;
-  if (rounds && die.half_blas && tall && rows >= kMinBlasRows) return Method::kHalfBlas;
-  return tall && rows >= KNOB("BLAS", 256) ? Method::kFloatBlas : Method::kFloatTiles;
+  if (die.tensor_cores) return tall && rows >= KNOB("BLAS", 256) ? Method::kHalfBlas : Method::kHalfTiles;
+  if (die.half_blas && tall && rows >= kMinBlasRows) return Method::kHalfBlas;
+  return tall && rows >= (IsQuantized(matrix.type) ? KNOB("BLAS", 256) : kMinBlasRows) ? Method::kFloatBlas : Method::kFloatTiles;
 }
 
 // How many experts the rows choose among them, if at random.
@@ -69,7 +80,7 @@ inline double ChosenExperts(int experts, int used, int rows) {
 // For a half of a mixture of experts, whose matrices all take the same kernels. The matvec reads an expert
 // for each row that chose it; tiles read it once, but take more instructions to unpack it.
 inline Method MethodFor(const Arithmetic& die, const Matrix& routed, bool has_f32, int used, int rows) {
-  if (rows <= (die.exact ? kMaxMatVecRows : KNOB("FEWX", kFewRows))) return Method::kMatVec;
+  if (rows <= (die.exact ? kMaxMatVecRows : KNOB("FEWX", kFewExpertRows))) return Method::kMatVec;
   if (die.tensor_cores && !has_f32) return Method::kHalfTiles;
   if (rows > kMaxMatVecRows) return Method::kFloatTiles;
   constexpr double kMatVecSlab = 340, kUnpackSlab = 600, kTileToken = 140;  // Instructions.

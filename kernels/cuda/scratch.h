@@ -57,7 +57,7 @@ struct ExpertOrder {
   ExpertOrder() = default;
   ExpertOrder(Arena& arena, int experts, int pair_count)
       : pairs(arena.Take<int32_t>(pair_count)),
-        batches(arena.Take<ExpertBatch>(MostBatches(experts, pair_count, kFloatTileTokens))) {}
+        batches(arena.Take<ExpertBatch>(MostBatches(experts, pair_count, kLeastTileTokens))) {}
   int32_t* pairs = nullptr;  // Sorted by expert.
   ExpertBatch* batches = nullptr;
 };
@@ -85,13 +85,16 @@ struct ExpertsDownScratch {
 
 // For runs of several rows.
 struct DeltaScratch {
+  static constexpr int kChunk = 16;                   // Tokens.
+  static constexpr int kRateFloats = 2 * kChunk + 2;  // For a token of a chunk. Token by token, two are used.
+
   DeltaScratch(Arena& arena, const DeltaOp& op, size_t rows)
-      : keys(arena.Take<float>(rows * op.key_heads * 2 * kMaxDeltaHeadDim)),
+      : keys(arena.Take<float>(RoundUp(rows, kChunk) * op.key_heads * 2 * kMaxDeltaHeadDim)),
         norms(arena.Take<float>(rows * op.key_heads * 4)),
-        rates(arena.Take<float>(rows * op.value_heads * 2)) {}
-  float* keys;   // [row][key head]: the convolved query and key, padded with zeros.
+        rates(arena.Take<float>(RoundUp(rows, kChunk) * op.value_heads * kRateFloats)) {}
+  float* keys;   // By row or chunk, and key head: the convolved queries and keys, padded with zeros.
   float* norms;  // Likewise.
-  float* rates;  // [row][value head].
+  float* rates;  // By row or chunk, and value head.
 };
 
 struct AttentionScratch {

@@ -25,8 +25,7 @@ Executor::Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& 
       backend_(backend),
       limits_(backend.info(), static_cast<int>(spec.layers.size()), absl::Seconds(config.timeout_s),
               hooks.driver_patience),
-      recorder_(backend),
-      embedding_scratch_(std::max(spec.embedding.row_bytes(), spec.layer_embedding.row_bytes())) {}
+      recorder_(backend) {}
 
 void Executor::Connect(std::unique_ptr<Transport> transport) {
   limits_.set_transport_times_out(transport->times_out());
@@ -138,7 +137,7 @@ absl::Status Executor::Capture(Fragments& fragments, const Step& step) {
 
 absl::Status Executor::Stage(const StepPlan& step) {
   program_.host_input.header->first_tag = next_tag_;
-  StageRows(spec_, program_, step, embedding_scratch_.data());
+  StageRows(spec_, program_, step);
   StageOutputs(program_, HeadBatch(program_.capacity, step, 0));
   for (const StepPlan::Run& run : step.runs) {
     const Range changed = StagePages(program_, run);

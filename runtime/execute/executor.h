@@ -156,7 +156,6 @@ class Executor {
   bool rehearsed_ = false;  // Every kernel of a short step has run, with the other dies.
   int rows_ = 1;            // Of the last step.
   uint32_t next_tag_ = kFirstCount;
-  std::vector<uint8_t> embedding_scratch_;
 };
 
 }  // namespace tandem

@@ -1,37 +1,46 @@
 #include "runtime/execute/staging.h"
 
 #include <algorithm>
+#include <vector>
 
+#include "kernels/base/parallel.h"
 #include "kernels/quant/quant.h"
 
 namespace tandem {
 namespace {
 
-void StageEmbedding(const Tensor& table, float scale, Token token, uint8_t* scratch, float* out) {
-  DequantizeRow(table.type, table.row(token, scratch), table.cols, out);
-  if (scale != 1) std::for_each(out, out + table.cols, [scale](float& x) { x *= scale; });
+// The dies wait for this, so a long run is shared among threads.
+void StageEmbeddings(const Tensor& table, float scale, absl::Span<const Token> tokens, float* out) {
+  constexpr int64_t kFloatsPerThread = int64_t{1} << 18;
+  constexpr int64_t kMostThreads = 8;
+  const auto count = static_cast<int64_t>(tokens.size());
+  InParallel(count, std::min(count * table.cols / kFloatsPerThread, kMostThreads), [&](int64_t begin, int64_t end) {
+    std::vector<uint8_t> scratch(table.row_bytes());
+    for (int64_t i = begin; i < end; ++i) {
+      float* row = out + i * table.cols;
+      DequantizeRow(table.type, table.row(tokens[i], scratch.data()), table.cols, row);
+      if (scale != 1) std::for_each(row, row + table.cols, [scale](float& x) { x *= scale; });
+    }
+  });
 }
 
 }  // namespace
 
-void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& step, uint8_t* scratch) {
+void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& step) {
   const StepInput& input = program.host_input;
   RowInfo* info = step.is_short() ? input.header->rows : input.long_rows;
   size_t row = 0;
   for (const StepPlan::Run& run : step.runs) {
     const int count = static_cast<int>(run.tokens.size());
-    for (int i = 0; i < count; ++i, ++row) {
-      *info++ = {run.sequence, run.position + i, i == 0 ? count : 0};
-      const Token token = run.tokens[i];
-      if (program.takes_embedding || program.mtp)
-        StageEmbedding(spec.embedding, spec.embedding_scale, token, scratch,
-                       input.residual + row * spec.width);
-      if (input.embeddings == nullptr) continue;
-      StageEmbedding(spec.embedding, spec.embedding_scale, token, scratch,
-                     input.embeddings + row * spec.width);
-      StageEmbedding(spec.layer_embedding, spec.layer_embedding_scale, token, scratch,
-                     input.layer_embeddings + row * spec.layer_embedding.cols);
+    for (int i = 0; i < count; ++i) *info++ = {run.sequence, run.position + i, i == 0 ? count : 0};
+    if (program.takes_embedding || program.mtp)
+      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.residual + row * spec.width);
+    if (input.embeddings != nullptr) {
+      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.embeddings + row * spec.width);
+      StageEmbeddings(spec.layer_embedding, spec.layer_embedding_scale, run.tokens,
+                      input.layer_embeddings + row * spec.layer_embedding.cols);
     }
+    row += count;
   }
 }
 

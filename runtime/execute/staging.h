@@ -13,8 +13,8 @@ namespace tandem {
 
 using Outputs = absl::Span<const StepPlan::Output>;
 
-// The rows and their embeddings. `scratch` holds a row of either embedding as the file has it.
-void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& step, uint8_t* scratch);
+// The rows and their embeddings.
+void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& step);
 
 // Brings the host's page table up to date, and returns the entries that have changed.
 Range StagePages(const Program& program, const StepPlan::Run& run);

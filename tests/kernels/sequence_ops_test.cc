@@ -208,7 +208,7 @@ class SequenceOpTest : public OpTest {
   }
 
   // The state and the history start as NaN.
-  void CheckDelta(int key_heads, int value_heads, int head_dim, int taps, const std::vector<Batch>& batches) {
+  void CheckDelta(int key_heads, int value_heads, int head_dim, int taps, const std::vector<Batch>& batches, float value_size = 1) {
     BeginCase(
         absl::StrFormat("%d key and %d value heads of %d, %d taps", key_heads, value_heads, head_dim, taps));
     DeltaOp host = {key_heads, value_heads, head_dim, taps, 1e-6F};
@@ -233,6 +233,7 @@ class SequenceOpTest : public OpTest {
     constexpr double kTolerance = 5e-5;
     for (const Batch& batch : batches) {
       Floats qkv = random().Bell(batch.size() * channels);
+      for (size_t i = 0; i < qkv.size(); ++i) qkv[i] *= i % channels >= size_t{2} * key_heads * head_dim ? value_size : 1;
       Floats alpha = random().Bell(batch.size() * value_heads);
       const Floats beta = random().Bell(alpha.size(), 2);
       if (batch.size() > 3) alpha[alpha.size() / 2] = 100;  // A naive softplus overflows.
@@ -324,6 +325,11 @@ TEST_P(SequenceOpTest, DeltaThroughPrefillAndDecode) {
   CheckDelta(2, 4, 64, 4, Conversation());
   CheckDelta(1, 3, 64, 2, Conversation());
   CheckDelta(2, 4, 128, 4, Conversation());
+}
+
+// Halves reach neither so high nor so low.
+TEST_P(SequenceOpTest, DeltaOfHugeAndTinyValues) {
+  for (const float size : {1e6F, 1e-7F}) CheckDelta(1, 2, 64, 4, {Batch::Prefill(50), Batch::Prefill(40, 50), Batch::Decode({0, 0, 90})}, size);
 }
 
 TEST_P(SequenceOpTest, DeltaOverALongChunk) {

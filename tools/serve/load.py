@@ -18,6 +18,18 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 from typing import Any, NamedTuple
 
+# Too many for a reply to end early.
+PEOPLE = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+}
+
 
 class Stream(NamedTuple):
     first: float
@@ -62,9 +74,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def stream(url: str, prompt: list[int], tokens: int) -> Stream:
+def stream(url: str, prompt: list[int], tokens: int, fields: dict[str, Any]) -> Stream:
     # The chat-free route sends nothing for a token that has no text yet, unless it is asked for timings.
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | fields
     events = []
     with request(url + "/v1/completions", body | {"stream": True, "token_timings": True}) as response:
         for line in response:
@@ -78,11 +90,11 @@ def stream(url: str, prompt: list[int], tokens: int) -> Stream:
     return Stream(first, events[-1][0], tokens)
 
 
-def measure(url: str, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
+def measure(url: str, prompts: list[list[int]], tokens: int, fields: dict[str, Any]) -> tuple[float, float]:
     """One round's decode and overall rates."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         start = time.perf_counter()
-        streams = list(pool.map(lambda prompt: stream(url, prompt, tokens), prompts))
+        streams = list(pool.map(lambda prompt: stream(url, prompt, tokens, fields), prompts))
     first, last = min(s.first for s in streams), max(s.last for s in streams)
     total = sum(s.tokens for s in streams)
     return (total - len(streams)) / (last - first), total / (last - start)
@@ -94,7 +106,9 @@ def main() -> None:
     parser.add_argument("--clients", default=[1, 8], type=lambda text: [positive(n) for n in text.split(",")])
     parser.add_argument("--tokens", type=positive, default=128, help="in each reply")
     parser.add_argument("--rounds", type=positive, default=5, help="after one to warm up")
+    parser.add_argument("--constrained", action="store_true", help="hold the replies to a JSON Schema")
     options = parser.parse_args()
+    fields = {"json_schema": PEOPLE} if options.constrained else {}
     if options.tokens < 2:
         parser.error("--tokens must be at least 2")
 
@@ -105,7 +119,7 @@ def main() -> None:
     print("clients  decode tok/s  (least to most)  overall tok/s")
     for clients in options.clients:
         prompts = [[(1000 + 37 * client) % meta["n_vocab"]] for client in range(clients)]
-        rounds = [measure(options.url, prompts, options.tokens) for _ in range(options.rounds + 1)][1:]
+        rounds = [measure(options.url, prompts, options.tokens, fields) for _ in range(options.rounds + 1)][1:]
         decode, overall = zip(*rounds, strict=True)
         spread = f"({min(decode):.1f} to {max(decode):.1f})"
         print(

@@ -151,11 +151,14 @@ struct WarpQueries {
       if (Index(first, row) >= group.count) continue;
       const int query = group.Query(problem, Index(first, row));
       const float factor = problem.Finish(query, split, softmax);
+      const int own = LaneId() % 4 * 2;
+      Slice<float, 2> logits[kDim / 8];
+#pragma unroll
+      for (int dim = 0; dim < kDim; dim += 8) logits[dim / 8] = problem.GateLogits<2>(query, dim + own);
 #pragma unroll
       for (int dim = 0; dim < kDim; dim += 8) {
         const float* pair = sums[row / 2][dim / 8] + row % 2 * 2;
-        if (dim < problem.op.head_dim)
-          problem.Store<2>(query, split, dim + LaneId() % 4 * 2, {{pair[0], pair[1]}}, factor);
+        problem.Store<2>(query, split, dim + own, {{pair[0], pair[1]}}, factor, logits[dim / 8]);
       }
     }
   }
@@ -166,7 +169,7 @@ template <typename Cache, int kDim>
 TANDEM_DEVICE void AttendRun(const Problem& problem) {
   using Shape = BlockShape<kDim>;
   using Queries = WarpQueries<kDim>;
-  extern __shared__ uint4 stages[];
+  extern __shared__ __align__(128) uint4 stages[];
   const AttentionOp& op = problem.op;
   const int kv_head = static_cast<int>(blockIdx.x) / problem.splits;
   const int split = static_cast<int>(blockIdx.x) % problem.splits;

@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) AttendInFloats(Problem problem)
     Slice<float, kDims> slice;
 #pragma unroll
     for (int d = 0; d < kDims; ++d) slice.elements[d] = sums[q][d];
-    if (task.first + q < task.group.count && has_dims) problem.Store(query, task.split, first_dim, slice, factor);
+    if (task.first + q < task.group.count && has_dims) problem.Store(query, task.split, first_dim, slice, factor, problem.GateLogits<kDims>(query, first_dim));
   }
   if (problem.splits == 1) NoteEnd(problem.times);
 }
@@ -264,7 +264,8 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
       Slice<float, 8> slice;
 #pragma unroll
       for (int d = 0; d < 8; ++d) slice.elements[d] = sums[4 * run + d / 2][d % 2 * 2 + q];
-      if (64 * run + 8 * g < op.head_dim) problem.Store(own[q], task.split, 64 * run + 8 * g, slice, factor);
+      const int dim = 64 * run + 8 * g;
+      problem.Store(own[q], task.split, dim, slice, factor, problem.GateLogits<8>(own[q], dim));
     }
   }
   if (problem.splits == 1) NoteEnd(problem.times);

@@ -68,17 +68,23 @@ struct Problem {
     return 1;
   }
 
+  // For Store, whose writes the compiler does not let these loads pass.
+  template <int kDims>
+  TANDEM_DEVICE Slice<float, kDims> GateLogits(size_t query, int dim) const {
+    if (splits > 1 || !op.gated || dim >= op.head_dim) return {};
+    return *reinterpret_cast<const Slice<float, kDims>*>(op.q + (2 * query + 1) * op.head_dim + dim);
+  }
+
   // Writes the sums from `dim` on: as the result or, for Join, as they are.
   template <int kDims>
-  TANDEM_DEVICE void Store(size_t query, int split, int dim, Slice<float, kDims> sums, float factor) const {
-    float* out = scratch.sums + (query * splits + split) * op.head_dim;
+  TANDEM_DEVICE void Store(size_t query, int split, int dim, Slice<float, kDims> sums, float factor,
+                           Slice<float, kDims> gate_logits) const {
+    if (dim >= op.head_dim) return;
     if (splits == 1) {
-      out = op.out + query * op.head_dim;
-      Slice<float, kDims> logits = {};
-      if (op.gated) logits = *reinterpret_cast<const Slice<float, kDims>*>(op.q + (2 * query + 1) * op.head_dim + dim);
 #pragma unroll
-      for (int i = 0; i < kDims; ++i) sums.elements[i] *= factor * Gate(logits[i]);
+      for (int i = 0; i < kDims; ++i) sums.elements[i] *= factor * Gate(gate_logits[i]);
     }
+    float* out = (splits == 1 ? op.out : scratch.sums) + (query * splits + split) * op.head_dim;
     *reinterpret_cast<Slice<float, kDims>*>(out + dim) = sums;
   }
 };

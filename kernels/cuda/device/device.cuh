@@ -169,7 +169,7 @@ TANDEM_DEVICE float Reciprocal(float x) {
   return x;
 }
 
-// Exact for the small numbers here, and much shorter than an integer division.
+// Exact for values below two million, and much shorter than an integer division.
 TANDEM_DEVICE int SmallQuotient(int value, int divisor) {
   return static_cast<int>((static_cast<float>(value) + 0.5F) * Reciprocal(static_cast<float>(divisor)));
 }

@@ -42,9 +42,8 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   int architecture = 0;
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
   architecture = std::min(architecture, options.newest_architecture);
-  const bool fast = options.math == Math::kFast;
-  die->info_.tensor_cores = fast && architecture >= 75;
-  die->queue_.arithmetic = Arithmetic::Of(die->info_, options.math, /*half_blas=*/fast && architecture >= 70);
+  die->queue_.arithmetic = Arithmetic::Of(die->info_, options.math, architecture);
+  die->info_.tensor_cores = die->queue_.arithmetic.tensor_cores;
   RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&die->queue_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   if (architecture == 75) die->queue_.shared_bytes = 64 << 10;
@@ -65,10 +64,11 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(kBlasWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
+  for (auto hook : TraceHooks()) hook(true);
   return die;
 }
 
-Die::~Die() { cudaSetDevice(device_); }
+Die::~Die() { cudaSetDevice(device_); for (auto hook : TraceHooks()) hook(false); }
 
 absl::Status Die::Bind() { return ToStatus(cudaSetDevice(device_), "cudaSetDevice"); }
 

@@ -128,11 +128,13 @@ TANDEM_DEVICE uint32_t MaskedHalves(uint32_t word, [[maybe_unused]] uint32_t mas
   return word;
 }
 
+TANDEM_DEVICE float PowerBelow(float positive) { return __uint_as_float(__float_as_uint(positive) & 0x7F800000U); }
+
 // The power of two that a vector is divided by before it is rounded to halves. It is 1 unless the `largest`
 // element would then overflow, or smaller ones lose digits.
 TANDEM_DEVICE float HalfDivisor(float largest) {
   if (largest == 0 || (largest >= 0x1p-4F && largest < 0x1p15F)) return 1;
-  return __uint_as_float(__float_as_uint(fminf(fmaxf(largest, 0x1p-30F), 0x1p100F)) & 0x7F800000U) * 0x1p-10F;
+  return PowerBelow(fminf(fmaxf(largest, 0x1p-30F), 0x1p100F)) * 0x1p-10F;
 }
 
 }  // namespace tandem::cuda

@@ -1,10 +1,8 @@
 #include "kernels/cuda/device/uploader.h"
 
 #include <algorithm>
-#include <future>
-#include <thread>
-#include <vector>
 
+#include "kernels/base/parallel.h"
 #include "kernels/cuda/device/errors.h"
 #include "kernels/cuda/scratch.h"
 
@@ -14,18 +12,8 @@ namespace {
 // One thread copies from the page cache more slowly than the bus carries.
 void Gather(RowSource source, int64_t first, int64_t count, size_t row_bytes, uint8_t* out) {
   constexpr size_t kBytesPerThread = size_t{2} << 20;
-  const int64_t threads = std::clamp<int64_t>(static_cast<int64_t>(count * row_bytes / kBytesPerThread), 1,
-                                              std::max(1U, std::thread::hardware_concurrency()));
-  const auto copy = [&](int64_t index) {
-    const int64_t begin = count * index / threads;
-    source(first + begin, count * (index + 1) / threads - begin, out + begin * row_bytes);
-  };
-  // A piece for which no thread can be started is copied here, by `get`.
-  std::vector<std::future<void>> helpers;
-  for (int64_t index = 1; index < threads; ++index)
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, copy, index));
-  copy(0);
-  for (std::future<void>& helper : helpers) helper.get();
+  InParallel(count, static_cast<int64_t>(count * row_bytes / kBytesPerThread),
+             [&](int64_t begin, int64_t end) { source(first + begin, end - begin, out + begin * row_bytes); });
 }
 
 }  // namespace

@@ -25,8 +25,6 @@ TANDEM_DEVICE int Padded(int col) { return col + col / kLaneCols * 4; }
 // serves a 16-byte read twice as fast when pairs of lanes ask for one address.
 TANDEM_DEVICE int SlabLane(int lane) { return (lane & 24) + (lane & 1) * 4 + (lane >> 1 & 3); }
 
-constexpr int kMaxTableWords = 512;
-
 // A quantised type is a coding and its side data.
 template <DType kFileType, template <DType> class CodesOf, template <DType> class SideData>
 struct Quantized : CodesOf<kFileType> {

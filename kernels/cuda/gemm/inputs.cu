@@ -1,6 +1,7 @@
 // What comes before a product of several rows: its inputs, and the routing of its experts.
 #include <algorithm>
 
+#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 #include "kernels/cuda/formats/halves.cuh"
 #include "kernels/cuda/gemm/routing.cuh"
@@ -26,27 +27,42 @@ struct Job {
   OpTimes* times;
 };
 
+// The product starts only now, on an idle die, or its blocks would crowd into the multiprocessors that come free
+// first.
+TANDEM_DEVICE void Begin(const Job& job) {
+  AwaitPrevious();
+  LetNextStart();
+  NoteBegin(job.times);
+  TRACE(1);
+}
+
 // A lane's four columns of each half of a slab, without kRmsNorm's division.
 struct SlabValues {
   float4 halves[2];
+  float4 factors[2];
 
-  // A whole warp calls these.
-  static TANDEM_DEVICE SlabValues Of(const Input& input, size_t row, int slab, int cols, float& squares) {
+  // Zeros past the row's end.
+  template <bool kAligned>
+  static TANDEM_DEVICE SlabValues Load(const Input& input, size_t row, int slab, int cols) {
     const float* factors = input.kind == Input::kRmsNorm ? input.weight : input.gate + row * cols;
-    const int col = slab * kSlabCols + 4 * LaneId();
-    float4 x[2];
-    float4 factor[2] = {};
+    const int factor_cols = input.kind == Input::kPlain ? 0 : cols;
+    const auto load = [&](const float* from, int half, int end) {
+      const int col = slab * kSlabCols + half * kSlabCols / 2 + 4 * LaneId();
+      return kAligned ? LoadAligned(from, col, end) : LoadSingly(from, col, end);
+    };
+    return {{load(input.x + row * cols, 0, cols), load(input.x + row * cols, 1, cols)},
+            {load(factors, 0, factor_cols), load(factors, 1, factor_cols)}};
+  }
+
+  // A whole warp calls the rest. This returns the lane's sum of squares.
+  TANDEM_DEVICE float Apply(const Input& input, float4 head_weight) {
+    float squares[2] = {Dot(halves[0], halves[0]), Dot(halves[1], halves[1])};
+    const float own = squares[0] + squares[1];
+    SumOverHeads(input.kind, input, squares);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      x[half] = LoadFour(input.x + row * cols, col + half * kSlabCols / 2, cols);
-      if (input.kind != Input::kPlain) factor[half] = LoadFour(factors, col + half * kSlabCols / 2, cols);
-    }
-    const float4 head_weight = HeadWeight(input.kind, input, col);
-    float own[2] = {Dot(x[0], x[0]), Dot(x[1], x[1])};
-    squares += own[0] + own[1];
-    SumOverHeads(input.kind, input, own);
-    return {{ApplyInput(input.kind, input, x[0], factor[0], head_weight, own[0]),
-             ApplyInput(input.kind, input, x[1], factor[1], head_weight, own[1])}};
+    for (int half = 0; half < 2; ++half)
+      halves[half] = ApplyInput(input.kind, input, halves[half], factors[half], head_weight, squares[half]);
+    return own;
   }
 
   TANDEM_DEVICE float Largest() const {
@@ -74,27 +90,38 @@ struct SlabValues {
 };
 
 // A row's scale depends on all of it. So a warp keeps its first slabs, and works any others out twice.
-template <bool kHalves>
-TANDEM_DEVICE void PrepareRows(const Part& part) {
+template <bool kHalves, bool kAligned>
+TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
   constexpr int kKept = 2;
   __shared__ float2 shares[kWarps];
-  const auto& [input, rows, cols, out] = part.item;
+  const Input input = part.item.input;
+  const PreparedInput out = part.item.out;
+  const int rows = part.item.rows;
+  const int cols = part.item.cols;
   const int sharers = 1 << part.warp_shift;
   const int own_row = ((static_cast<int>(blockIdx.x) - part.first_block) * kWarps + WarpId()) >> part.warp_shift;
   const size_t row = min(own_row, rows - 1);
   const int first = WarpId() & (sharers - 1);
   const int slabs = CeilDiv(cols, kSlabCols);
+  const float4 head_weight = HeadWeight(input.kind, input, 4 * LaneId());
+  const auto load = [&](int slab) { return SlabValues::Load<kAligned>(input, row, slab, cols); };
+  Begin(job);
   float squares = 0;
   float largest = 0;
   SlabValues kept[kKept];
 #pragma unroll
-  for (int i = 0; i < kKept; ++i) {
-    kept[i] = first + i * sharers < slabs ? SlabValues::Of(input, row, first + i * sharers, cols, squares) : SlabValues{};
-    largest = fmaxf(largest, kept[i].Largest());
+  for (int i = 0; i < kKept; ++i) kept[i] = load(first + i * sharers);
+#pragma unroll
+  for (SlabValues& values : kept) {
+    squares += values.Apply(input, head_weight);
+    largest = fmaxf(largest, values.Largest());
   }
 #pragma unroll 1
-  for (int slab = first + kKept * sharers; slab < slabs && (kHalves || input.kind == Input::kRmsNorm); slab += sharers)
-    largest = fmaxf(largest, SlabValues::Of(input, row, slab, cols, squares).Largest());
+  for (int slab = first + kKept * sharers; slab < slabs && (kHalves || input.kind == Input::kRmsNorm); slab += sharers) {
+    SlabValues values = load(slab);
+    squares += values.Apply(input, head_weight);
+    largest = fmaxf(largest, values.Largest());
+  }
   shares[WarpId()] = {WarpSum(squares), __uint_as_float(WarpMax(__float_as_uint(largest)))};
   __syncthreads();
   if (own_row >= rows) return;
@@ -116,22 +143,30 @@ TANDEM_DEVICE void PrepareRows(const Part& part) {
     if (const int slab = first + i * sharers; slab < slabs) kept[i].Store<kHalves>(out.values, row * slabs + slab, scale);
   }
 #pragma unroll 1
-  for (int slab = first + kKept * sharers; slab < slabs; slab += sharers)
-    SlabValues::Of(input, row, slab, cols, squares).Store<kHalves>(out.values, row * slabs + slab, scale);
+  for (int slab = first + kKept * sharers; slab < slabs; slab += sharers) {
+    SlabValues values = load(slab);
+    values.Apply(input, head_weight);
+    values.Store<kHalves>(out.values, row * slabs + slab, scale);
+  }
 }
 
 template <bool kHalves>
-__global__ void __launch_bounds__(kThreads) PrepareInputs(const Job job) {
-  LetNextStart();
-  AwaitPrevious();
-  NoteBegin(job.times);
+__global__ void __launch_bounds__(kThreads, 2) PrepareInputs(const Job job) {
+  TRACE_START(2);
   const int block = static_cast<int>(blockIdx.x);
-  if (block >= job.parts[0].first_block)
-    return PrepareRows<kHalves>(job.parts[block >= job.parts[1].first_block ? 1 : 0]);
+  if (block >= job.parts[0].first_block) {
+    const Part& part = job.parts[block >= job.parts[1].first_block ? 1 : 0];
+    part.item.cols % 4 == 0 ? PrepareRows<kHalves, true>(job, part) : PrepareRows<kHalves, false>(job, part);
+    TRACE(5);
+    return;
+  }
+  Begin(job);
 #pragma unroll 1
   for (int row = WarpId(); job.routing.logits != nullptr && row < job.routing.rows; row += kWarps)
     ChooseForRow(job.routing, row, job.quickly);
+  TRACE(2);
   SortPairs(job.routing);
+  TRACE(6);
 }
 
 // A warp per row.

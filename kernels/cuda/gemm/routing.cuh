@@ -5,7 +5,7 @@
 
 namespace tandem::cuda {
 
-constexpr int kRoutingThreads = 256;
+constexpr int kRoutingThreads = 512;
 
 // A whole warp calls this.
 TANDEM_DEVICE void ChooseForRow(const Routing& routing, int row, bool quickly) {

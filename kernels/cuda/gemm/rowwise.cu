@@ -1,4 +1,5 @@
 // Passes over a product's results: before and after cuBLAS, and to mix experts.
+#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 
 namespace tandem::cuda {
@@ -22,8 +23,10 @@ __global__ void __launch_bounds__(kThreads) Adjust(RowAdjustment change, int wid
 // x is the row, y a run of columns.
 __global__ void __launch_bounds__(kThreads)
     Mix(BasicExpertsDown op, const float* routed, const float* shared, OpTimes* times) {
+  TRACE_START(4);
   LetNextStart();
   AwaitPrevious();
+  TRACE(1);
   const size_t row = blockIdx.x;
   const int width = op.down.rows;
   const int col = op.down.first_row + static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
@@ -51,6 +54,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   op.out[row * width + col] = addend + fmaf(Sigmoid(shared_logit), shared_value, sum);
   NoteEnd(times);
+  TRACE(6);
 }
 
 }  // namespace

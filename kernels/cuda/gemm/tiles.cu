@@ -17,7 +17,7 @@ template <typename Unit>
 int MostEntries(const Queue& queue) {
   constexpr int kOtherBytes = 3 << 10;
   if (!Unit::kHalves) return 2 * Unit::kTokens;
-  return std::min(KNOB("ENTRIES", 64), ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kGroup) / Unit::kStages);
+  return std::min(KNOB("ENTRIES", 64), ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kSpare) / Unit::kStages);
 }
 
 struct Sharing {
@@ -28,7 +28,7 @@ struct Sharing {
 // The order of a row's sum follows from this, so it must not depend on a matrix's range of rows.
 template <typename Unit>
 Sharing Share(const Queue& queue, const TileProduct& product) {
-  Sharing sharing = {{{}, product.count, product.rows, product.accumulate, 0, product.order, product.times}, 0};
+  Sharing sharing = {{{}, product.count, product.rows, product.accumulate, 0, 0, product.order, product.times}, 0};
   const int pairs = product.rows * product.used;
   int warps[TileProduct::kMaxFactors] = {};
   for (int i = 0; i < product.count; ++i) {
@@ -48,13 +48,26 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
     }
     sharing.warps += warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
   }
-  const int wanted = queue.sms * (Unit::kTiles == 1 ? KNOB("WANT", 16) : KNOB("WANT2", 12));
+  const int wanted = queue.sms * (Unit::kTiles == 1 ? (product.used > 0 ? KNOB("WANTX", 16) : KNOB("WANT", 10)) : KNOB("WANT2", 12));
   const int unshared = sharing.warps;
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
-    const int most = std::min({tiles::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
+    const int most = std::min({Unit::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
     while (2 << part.way_shift <= most && unshared << part.way_shift < wanted) ++part.way_shift;
     sharing.warps += (warps[i] << part.way_shift) - warps[i];
+    sharing.job.entries = std::max(sharing.job.entries, part.tokens << part.way_shift);
+  }
+  // Room for more saves barriers.
+  sharing.job.entries = std::max(sharing.job.entries, (product.used > 0 || !Unit::kHalves ? KNOB("ROOMX", 16) : KNOB("ROOM", 32)));
+  // A block of a narrow matrix is short, and needs its inputs only once for any number of tiles.
+  for (int i = 0; i < product.count; ++i) {
+    Part& part = sharing.job.parts[i];
+    const int slabs = SlabCount(part.factor.matrix);
+    part.passes = 1;
+    while (part.way_shift == 0 && slabs <= sharing.job.entries / part.tokens * Unit::kStages &&
+           2 * part.passes * slabs <= KNOB("PASS", 8) && sharing.warps >= 2 * part.passes * KNOB("WAVES", 2) * wanted &&
+           2 * part.passes * Unit::kTiles * Unit::kMaxWarps <= TileCount(part.factor.matrix))
+      part.passes *= 2;
   }
   return sharing;
 }
@@ -62,27 +75,29 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
 // Launches the parts that have `Format`.
 template <typename Format, typename Unit, typename HasFormat>
 void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
+  if (whole.part_count == 0) return;
   Job job = whole;
   job.part_count = 0;
-  job.rounds_ahead = Unit::kTiles == 1 ? KNOB("AHEAD", 4) : KNOB("AHEAD2", 2);
-  int warps = Unit::kTiles == 1 ? KNOB("WARPS", 4) : KNOB("WARPS2", tiles::kMaxWarps);
+  job.rounds_ahead = Unit::kTiles == 1 ? (whole.parts[whole.part_count - 1].factor.pairs_per_input > 0 ? KNOB("AHEADX", 1) : KNOB("AHEAD", 4)) : KNOB("AHEAD2", 2);
+  int warps = Unit::kTiles == 1 ? (whole.parts[whole.part_count - 1].factor.pairs_per_input > 0 ? KNOB("WARPSX", 4) : KNOB("WARPS", 8)) : Unit::kMaxWarps;
   for (int i = 0; i < whole.part_count; ++i) warps = std::max(warps, 1 << whole.parts[i].way_shift);
   int blocks = 0;
-  int bytes = 0;
+  int bytes = (Unit::kStages * job.entries + Unit::kSpare) * kEntryBytes<Unit>;
   for (int i = 0; i < whole.part_count; ++i) {
     const Matrix& matrix = whole.parts[i].factor.matrix;
     if (matrix.rows_in_range() == 0 || !has_format(matrix.type)) continue;
     Part& part = job.parts[job.part_count++] = whole.parts[i];
     part.first_block = blocks;
-    part.runs = CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * (warps >> part.way_shift));
+    part.runs = CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * part.passes * (warps >> part.way_shift));
     blocks += part.runs * part.batches;
-    // A group of tokens is read whole, though its last are absent.
-    const int stages = SlabCount(matrix) > 1 << part.way_shift ? Unit::kStages : 1;
-    const int entries = (stages * part.tokens << part.way_shift) + RoundUp(part.tokens, 8) - part.tokens;
-    bytes = std::max({bytes, entries * kEntryBytes<Unit>,
-                      part.way_shift > 0 ? warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)) : 0});
+    if (part.way_shift > 0) bytes = std::max(bytes, warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)));
   }
   if (blocks > 0) Launch(queue, tiles::Multiply<Format, Unit>, {dim3(blocks), warps * kWarp, static_cast<size_t>(bytes)}, job);
+}
+
+template <typename Unit>
+void LaunchAtOnce(Queue& queue, const TileProduct& product) {
+  LaunchParts<tiles::AnyFormat, Unit>(queue, Share<Unit>(queue, product).job, [](DType /*type*/) { return true; });
 }
 
 // These units need all the registers that they can get, so each type has a kernel of its own.
@@ -105,18 +120,26 @@ void LaunchByType(Queue& queue, const TileProduct& product) {
 
 int TileTokens(const Queue& queue, const TileProduct& product) {
   if (!product.halves) return FloatUnit::kTokens;
-  bool wide = product.rows > NarrowUnit::kTokens && Share<WideUnit>(queue, product).warps >= KNOB("WIDE", 8) * queue.sms;
+  int usual = product.rows;  // Tokens of a matrix.
   for (int i = 0; i < product.count; ++i) {
     const TileProduct::Factor& factor = product.factors[i];
-    if (factor.pairs_per_input > 0 && product.rows * product.used < KNOB("WIDEX", 10) * factor.matrix.count) wide = false;
+    if (factor.pairs_per_input > 0) usual = std::min(product.rows, KNOB("SKEW", 2) * product.rows * product.used / factor.matrix.count);
   }
-  return wide ? WideUnit::kTokens : NarrowUnit::kTokens;
+  if (usual <= kLeastTileTokens) return kLeastTileTokens;
+  const bool wide = usual > 16 && Share<WideUnit>(queue, product).warps >= KNOB("WIDE", 8) * queue.sms;
+  return wide ? WideUnit::kTokens : 16;
 }
 
 void LaunchTiles(Queue& queue, const TileProduct& product) {
   if (!product.halves) return LaunchByType<FloatUnit>(queue, product);
-  if (TileTokens(queue, product) == WideUnit::kTokens) return LaunchByType<WideUnit>(queue, product);
-  LaunchParts<tiles::AnyFormat, NarrowUnit>(queue, Share<NarrowUnit>(queue, product).job, [](DType) { return true; });
+  switch (TileTokens(queue, product)) {
+    case kLeastTileTokens:
+      return LaunchAtOnce<NarrowUnit<kLeastTileTokens>>(queue, product);
+    case 16:
+      return LaunchAtOnce<NarrowUnit<16>>(queue, product);
+    default:
+      return LaunchByType<WideUnit>(queue, product);
+  }
 }
 
 }  // namespace tandem::cuda

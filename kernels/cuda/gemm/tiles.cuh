@@ -7,12 +7,12 @@
 // Order:   a token's sums do not depend on the other tokens, or on its place among them.
 #pragma once
 
+#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
+#include "kernels/cuda/formats/table.cuh"
 #include "kernels/cuda/gemm/tile_units.cuh"
 
 namespace tandem::cuda::tiles {
-
-constexpr int kMaxWarps = 8;
 
 // A matrix, and how the blocks from `first_block` on share it.
 struct Part {
@@ -22,7 +22,8 @@ struct Part {
   int first_block;
   int runs, batches;
   int tokens;     // The most in a batch.
-  int way_shift;  // The logarithm of the number of warps that share a tile.
+  int way_shift;  // The logarithm of the number of warps that share a tile: its ways.
+  int passes;     // A warp takes so many times Unit::kTiles. Above 1 only with one way, and all inputs staged.
 };
 
 struct Job {
@@ -30,87 +31,76 @@ struct Job {
   int part_count;
   int rows;
   bool accumulate;
-  int rounds_ahead;  // Of the prefetches; 0 for none.
+  int entries;       // Slabs of inputs that a stage holds.
+  int rounds_ahead;  // Of the prefetches.
   ExpertOrder order;
   OpTimes* times;
 };
 
-// The tokens of a block's batch.
+// What a block keeps in shared memory for its batch. The hot loops have no registers for it.
 template <int kTokens>
-struct Tokens {
-  int outputs[kTokens];
-  int inputs[kTokens];
+struct Batch {
+  float* outs[kTokens];
+  uint32_t inputs[kTokens];  // In chunks.
   float divisors[kTokens];
-};
-
-// A warp's share.
-struct Work {
-  const std::byte* weights;
-  int tile, end_tile;
-  int way, way_shift;
-  int slabs;
-  int tokens, max_tokens;
   const uint4* input;
-  int rounds_ahead;
+  const std::byte* weights;
+  const float* bias;
+  int end_row;
+  bool accumulate;
+};
 
-  template <int kTiles>
-  TANDEM_DEVICE void Prefetch(int round, int slab_bytes) const {
-    const int slab = (round << way_shift) + way;
-    if (slab >= slabs) return;
+// A warp's share. In a round, each way takes a slab; a stage holds the inputs of `span` rounds.
+struct Work {
+  int tile, end_tile;
+  int way_shift;
+  int slabs, tokens, span;
+  int ahead;  // Slabs, of the prefetches.
+
+  TANDEM_DEVICE int Way() const { return Uniform(WarpId()) & ((1 << way_shift) - 1); }
+};
+
+// Steps along a warp's tiles. The last tile stands in for one past it.
+template <typename Format, int kTiles>
+struct TileReader {
+  static constexpr int kBytes = sizeof(Slab<typename Format::Source>);
+  Format slabs[kTiles];
+  const std::byte* next;
+  int tile_bytes;
+  int lane;
+
+  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane, const uint32_t* table)
+      : next(weights + static_cast<size_t>(work.tile * work.slabs + slab) * kBytes),
+        tile_bytes(work.tile + 1 < work.end_tile ? work.slabs * kBytes : 0),
+        lane(lane) {
+    for (Format& held : slabs) held.table = table;
+  }
+  TANDEM_DEVICE void Skip(int count) { next += count * kBytes; }
+  // Without a slab of its own it reads another, since a condition would keep the old one's registers in use.
+  TANDEM_DEVICE void Load(const std::byte* stand_in) {
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      if (tile + i < end_tile)
-        WarpPrefetchToL2(weights + static_cast<size_t>((tile + i) * slabs + slab) * slab_bytes, slab_bytes);
-    }
+    for (int i = 0; i < kTiles; ++i) slabs[i].Load((stand_in != nullptr ? stand_in : next) + i * tile_bytes, lane);
+  }
+  TANDEM_DEVICE void Prefetch(int ahead) const {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) WarpPrefetchToL2(next + ahead * kBytes + i * tile_bytes, kBytes);
   }
 };
 
-template <typename Format, typename Unit>
-TANDEM_DEVICE void MultiplyAll(const Work& work, const int* inputs, uint32_t* table, uint4* staged,
-                               Unit& unit) {
-  Format weights[Unit::kTiles];
-  if constexpr (Format::kQuantized) {
-    if constexpr (Format::kTableWords > 0) {
-      for (unsigned i = threadIdx.x; i < Format::kTableWords; i += blockDim.x) table[i] = Format::Table()[i];
-      for (Format& slab : weights) slab.table = table;
-    }
-  }
-  // The warps of a way stage the slabs that they multiply.
-  const int way_chunks = work.max_tokens * Unit::kPitch;
-  const auto place = [&](int round) {
-    return staged + ((round % Unit::kStages << work.way_shift) + work.way) * way_chunks;
-  };
-  const auto stage = [&](int round) {
-    const int slab = (round << work.way_shift) + work.way;
-    if (slab >= work.slabs) return;
-    uint4* to = place(round);
-    const uint4* from = work.input + slab * Unit::kChunks;
-#pragma unroll 2
-    for (int token = WarpId() >> work.way_shift; token < work.tokens; token += WarpCount() >> work.way_shift)
-      Unit::Stage(to + token * Unit::kPitch, from + static_cast<uint32_t>(inputs[token]));
-  };
-  if (Unit::kStages > 1) stage(0);
-#pragma unroll 1
-  for (int round = 0; round << work.way_shift < work.slabs; ++round) {
-    const int slab = (round << work.way_shift) + work.way;
+template <typename Type, int kTiles>
+struct TileReader<Plain<Type>, kTiles> {
+  Plain<Type> slabs[kTiles];
+
+  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane, const uint32_t* /*table*/) {
 #pragma unroll
-    for (int i = 0; i < Unit::kTiles; ++i) {
-      weights[i].Load(work.weights, min(work.tile + i, work.end_tile - 1), min(slab, work.slabs - 1),
-                      work.slabs, Unit::Lane());
-    }
-    if constexpr (Unit::kStages > 1) {
-      if constexpr (Format::kQuantized)
-        work.Prefetch<Unit::kTiles>(round + work.rounds_ahead, SlabBytes(Format::Source::kType));
-      AwaitCopies();
-      stage(round + 1);
-    } else {
-      __syncthreads();
-      stage(round);
-      __syncthreads();
-    }
-    if (slab < work.slabs && work.tile < work.end_tile) unit.Multiply(weights, place(round), work.tokens);
+    for (int i = 0; i < kTiles; ++i) slabs[i].Load(weights, min(work.tile + i, work.end_tile - 1), slab, work.slabs, lane);
   }
-}
+  TANDEM_DEVICE void Skip(int count) {
+    for (Plain<Type>& slab : slabs) slab.upper += count * (kSlabCols / 4);
+  }
+  TANDEM_DEVICE void Load(const std::byte* /*stand_in*/) {}
+  TANDEM_DEVICE void Prefetch(int /*ahead*/) const {}
+};
 
 // Leaves the sum over the ways in the first.
 template <int kResults>
@@ -121,10 +111,89 @@ TANDEM_DEVICE void JoinWays(const Work& work, float* shared, float (&results)[kR
 #pragma unroll
   for (int i = 0; i < kResults; ++i) own[i * kWarp] = results[i];
   __syncthreads();
+  const int ways = work.Way() == 0 ? 1 << work.way_shift : 0;
 #pragma unroll 1
-  for (int way = 1; work.way == 0 && way < 1 << work.way_shift; ++way) {
+  for (int way = 1; way < ways; ++way) {
 #pragma unroll
     for (int i = 0; i < kResults; ++i) results[i] += own[(way * kResults + i) * kWarp];
+  }
+}
+
+template <typename Unit>
+TANDEM_DEVICE void StoreResults(const Work& work, const Batch<Unit::kTokens>& batch, const float (&results)[Unit::kResults]) {
+  constexpr int kRows = Unit::kLaneRows;
+  const int row = work.tile * kSlabRows + Unit::FirstRow();
+  const int present = batch.end_row - row;  // The lane's rows are 8 apart.
+  float biases[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) biases[i] = batch.bias != nullptr && 8 * i < present ? batch.bias[row + 8 * i] : 0;
+  const bool accumulate = batch.accumulate;
+  // Two tokens at a time, so that the loads of what they are added to are under way together.
+#pragma unroll
+  for (int first = 0; first < Unit::kResults / kRows; first += 2) {
+    if (Unit::TokenOf(first) >= work.tokens) break;
+    const int ends[2] = {present, Unit::TokenOf(first + 1) < work.tokens ? present : 0};
+    float* const outs[2] = {batch.outs[Unit::TokenOf(first)] + row, batch.outs[Unit::TokenOf(first + 1)] + row};
+    float values[2 * kRows];
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const float factor = Unit::kHalves ? batch.divisors[Unit::TokenOf(first + i / kRows)] * (1 / kHalfWeightFactor) : 1;
+      values[i] = fmaf(results[first * kRows + i], factor, biases[i % kRows]);
+    }
+    if (accumulate) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) values[i] += i % kRows * 8 < ends[i / kRows] ? __ldcg(outs[i / kRows] + i % kRows * 8) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      if (i % kRows * 8 < ends[i / kRows]) __stcg(outs[i / kRows] + i % kRows * 8, values[i]);
+    }
+  }
+}
+
+// The warps of a way stage the slabs that they multiply: those of a span, from `slab` on.
+template <typename Unit>
+TANDEM_DEVICE void StageSpan(const Work& work, const Batch<Unit::kTokens>& batch, int slab, uint4* to) {
+  const int end = min(work.slabs, slab + (work.span << work.way_shift));
+#pragma unroll 1
+  for (int token = WarpId() >> work.way_shift; token < work.tokens; token += WarpCount() >> work.way_shift) {
+    const uint4* from = batch.input + batch.inputs[token];
+    uint4* at = to + token * Unit::kPitch;
+#pragma unroll 1
+    for (int own = slab; own < end; own += 1 << work.way_shift, at += work.tokens * Unit::kPitch)
+      Unit::Stage(at, from + own * Unit::kChunks, token);
+  }
+}
+
+// One pass. Unless it `stages`, the inputs are in place.
+template <typename Format, typename Unit>
+TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& batch, const uint32_t* table, uint4* staged,
+                                bool stages, Unit& unit) {
+  const int ways = 1 << work.way_shift;
+  const int way = work.Way();
+  const int round_chunks = work.tokens * Unit::kPitch;
+  const int stage_chunks = work.span * round_chunks;
+  uint4* const own = staged + way * Unit::kStages * stage_chunks;
+  if (Unit::kStages > 1 && stages) StageSpan<Unit>(work, batch, way, own);
+  const int own_slabs = work.tile < work.end_tile ? work.slabs : 0;
+  TileReader<Format, Unit::kTiles> reader(batch.weights, work, way, Unit::Lane(), table);
+#pragma unroll 1
+  for (int slab = way, at = 0; slab - way < work.slabs; slab += ways, reader.Skip(ways)) {
+    reader.Load(slab < own_slabs ? nullptr : batch.weights);
+    if (Unit::kHalves && slab + work.ahead < own_slabs) reader.Prefetch(work.ahead);
+    if (stages && (at == 0 || at == stage_chunks)) {
+      if constexpr (Unit::kStages > 1) {
+        AwaitCopies();
+        if (slab == way) TRACE(3);
+        StageSpan<Unit>(work, batch, slab + (work.span << work.way_shift), own + stage_chunks - at);
+      } else {
+        __syncthreads();
+        StageSpan<Unit>(work, batch, slab, own);
+        __syncthreads();
+      }
+    }
+    if (slab < own_slabs) unit.Multiply(reader.slabs, own + at, work.tokens);
+    at = at + round_chunks < Unit::kStages * stage_chunks ? at + round_chunks : 0;
   }
 }
 
@@ -133,7 +202,9 @@ struct AnyFormat {};  // The kernel looks at each part's type.
 // As many as leave each thread the registers for its slabs and its sums.
 template <typename Format, typename Unit>
 constexpr int BlocksPerSm() {
-  if constexpr (std::is_same_v<Format, AnyFormat>) {
+  if constexpr (!Unit::kHalves) {
+    return 3 * (HalfSmBlocks() - 1);
+  } else if constexpr (std::is_same_v<Format, AnyFormat>) {
     return 3;
   } else if constexpr (Format::kQuantized) {
     return Format::Source::kWords * Unit::kTiles <= 32 ? 2 : 1;
@@ -142,11 +213,23 @@ constexpr int BlocksPerSm() {
   }
 }
 
+template <typename Format, typename Visit>
+TANDEM_DEVICE void WithKnownFormat(DType type, Visit visit) {
+  if constexpr (std::is_same_v<Format, AnyFormat>) {
+    WithFormat(type, [&](auto tag) {
+      if constexpr (!std::is_same_v<typename decltype(tag)::Type, Plain<F32>>) visit(tag);
+    });
+  } else {
+    visit(Tag<Format>());
+  }
+}
+
 template <typename Format, typename Unit>
 TANDEM_DEVICE void RunBlock(const Job& job) {
-  extern __shared__ uint4 staged[];
-  __shared__ Tokens<Unit::kTokens> tokens;
+  extern __shared__ __align__(128) uint4 staged[];  // Less aligned, a copy fetches all twice.
+  __shared__ Batch<Unit::kTokens> batch;
   __shared__ uint32_t table[kMaxTableWords];
+  TRACE_START(3);
   LetNextStart();
   int at = 0;
 #pragma unroll
@@ -158,84 +241,78 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
   const bool routed = factor.pairs_per_input > 0;
   // Blocks that run together share weights.
   const int member = static_cast<int>(blockIdx.x) - part.first_block;
-  const int run = routed ? member % part.runs : member / part.batches;
-  const int index = routed ? member / part.runs : member % part.batches;
-  const int warp = Uniform(WarpId());
+  const int minor = routed ? part.runs : part.batches;
+  const int major = SmallQuotient(member, minor);
+  const int run = routed ? member - major * minor : major;
+  const int index = routed ? major : member - major * minor;
   const int end_row = min(matrix.rows, matrix.end_row);
-  Work work = {matrix.data,
-               matrix.first_row / kSlabRows + ((run * WarpCount() + warp) >> part.way_shift) * Unit::kTiles,
-               CeilDiv(end_row, kSlabRows),
-               warp & ((1 << part.way_shift) - 1),
-               part.way_shift,
-               SlabCount(matrix),
-               min(part.tokens, job.rows - index * part.tokens),
-               part.tokens,
-               static_cast<const uint4*>(factor.input.values),
-               job.rounds_ahead};
-  ExpertBatch batch = {0, index * part.tokens, work.tokens};
+  const int first_tile = matrix.first_row / kSlabRows + ((run * WarpCount() + Uniform(WarpId())) >> part.way_shift) * Unit::kTiles * part.passes;
+  const int end_tile = min(CeilDiv(end_row, kSlabRows), first_tile + Unit::kTiles * part.passes);
+  if (part.slab_bytes > 0) WithKnownFormat<Format>(matrix.type, [&](auto tag) { CopyTable(tag, table); });
+
+  ExpertBatch own = {0, index * part.tokens, min(part.tokens, job.rows - index * part.tokens)};
   if (routed) {
     AwaitPrevious();
+    TRACE(1);
     const int4 loaded = __ldcg(reinterpret_cast<const int4*>(job.order.batches + index));
-    batch = {loaded.x, loaded.y, loaded.z};
-    if (batch.pairs == 0) return;
-    work.tokens = batch.pairs;
-    work.weights += batch.expert * part.expert_bytes;
+    own = {loaded.x, loaded.y, loaded.z};
+    if (own.pairs == 0) return;
   }
-  if (Unit::kHalves && part.slab_bytes > 0) {
-#pragma unroll 1
-    for (int round = 0; round < job.rounds_ahead; ++round)
-      work.Prefetch<Unit::kTiles>(round, part.slab_bytes);
+  const int token = static_cast<int>(threadIdx.x);
+  const int output = routed && token < own.pairs ? __ldcg(job.order.pairs + own.first + token) : own.first + token;
+  const int tokens = Uniform(own.pairs);
+  Work work = {first_tile, end_tile, part.way_shift, SlabCount(matrix), tokens,
+               Uniform(SmallQuotient(job.entries >> part.way_shift, tokens)), job.rounds_ahead << part.way_shift};
+  const std::byte* weights = matrix.data + own.expert * part.expert_bytes;
+  // A tile's slabs follow each other, so its first way asks for what the loop does not.
+  const auto prefetch = [&](const std::byte* weights, int tile) {
+    if (!Unit::kHalves || part.slab_bytes == 0 || work.Way() > 0) return;
+#pragma unroll
+    for (int i = tile; i < tile + Unit::kTiles; ++i) {
+      if (i < end_tile)
+        WarpPrefetchToL2(weights + static_cast<size_t>(i * work.slabs) * part.slab_bytes, min(work.ahead, work.slabs) * part.slab_bytes);
+    }
+  };
+  prefetch(weights, first_tile);
+  const int input = routed ? SmallQuotient(output, factor.pairs_per_input) : output;
+  if (token < tokens) {
+    batch.outs[token] = factor.out + static_cast<size_t>(output) * matrix.rows;
+    batch.inputs[token] = input * work.slabs * Unit::kChunks;
   }
-  if (!routed) AwaitPrevious();
-  if (const int token = static_cast<int>(threadIdx.x); token < batch.pairs) {
-    const int output = routed ? __ldcg(job.order.pairs + batch.first + token) : batch.first + token;
-    const int input = routed ? output / factor.pairs_per_input : output;
-    tokens.outputs[token] = output;
-    tokens.inputs[token] = input * work.slabs * Unit::kChunks;
-    if (Unit::kHalves) StartCopy(&tokens.divisors[token], factor.input.divisors + input);
+  if (token == 0) {
+    batch.input = static_cast<const uint4*>(factor.input.values);
+    batch.weights = weights;
+    batch.bias = factor.bias != nullptr ? factor.bias + own.expert * matrix.rows : nullptr;
+    batch.end_row = end_row;
+    batch.accumulate = job.accumulate;
   }
   __syncthreads();
+  if (!routed) { AwaitPrevious(); TRACE(1); }
+  if (Unit::kHalves && token < tokens) StartCopy(&batch.divisors[token], factor.input.divisors + input);
+  TRACE(2);
 
-  Unit unit;
-  if constexpr (std::is_same_v<Format, AnyFormat>) {
-    WithFormat(matrix.type, [&](auto tag) {
-      using Known = typename decltype(tag)::Type;
-      if constexpr (!std::is_same_v<Known, Plain<F32>>)
-        MultiplyAll<Known>(work, tokens.inputs, table, staged, unit);
+  bool stages = true;
+#pragma unroll 1
+  do {
+    prefetch(batch.weights, work.tile + Unit::kTiles);
+    Unit unit;
+    WithKnownFormat<Format>(matrix.type, [&](auto tag) {
+      MultiplyPass<typename decltype(tag)::Type>(work, batch, table, staged, stages, unit);
     });
-  } else {
-    MultiplyAll<Format>(work, tokens.inputs, table, staged, unit);
-  }
-  float results[Unit::kResults];
-  unit.Finish(results);
-  JoinWays(work, reinterpret_cast<float*>(staged), results);
-  if (work.way > 0) return;
-
-  const float* bias = factor.bias != nullptr ? factor.bias + batch.expert * matrix.rows : nullptr;
-  // Some results at a time, so that the loads of what they are added to are under way together.
-#pragma unroll
-  for (int first = 0; first < Unit::kResults; first += 8) {
-    float* outs[8];
-    float addends[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int token = Unit::TokenOf(first + i);
-      const int row = work.tile * kSlabRows + Unit::RowOf(first + i);
-      const bool present = token < batch.pairs && row < end_row;
-      outs[i] = present ? factor.out + static_cast<size_t>(tokens.outputs[token]) * matrix.rows + row : nullptr;
-      addends[i] = (present && job.accumulate ? __ldcg(outs[i]) : 0) + (present && bias != nullptr ? bias[row] : 0);
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float divisor = Unit::kHalves ? tokens.divisors[Unit::TokenOf(first + i)] : 1;
-      if (outs[i] != nullptr) *outs[i] = fmaf(results[first + i], divisor, addends[i]);
-    }
-  }
+    TRACE(5);
+    float results[Unit::kResults];
+    unit.Finish(results);
+    JoinWays(work, reinterpret_cast<float*>(staged), results);
+    if (work.Way() == 0 && work.tile < work.end_tile) StoreResults<Unit>(work, batch, results);
+    stages = false;
+    work.tile += Unit::kTiles;
+  } while (work.tile < work.end_tile);
   NoteEnd(job.times);
+  TRACE(6);
 }
 
 template <typename Format, typename Unit>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, BlocksPerSm<Format, Unit>()) Multiply(const Job job) {
+__global__ void __launch_bounds__(Unit::kMaxWarps* kWarp, BlocksPerSm<Format, Unit>()) Multiply(const Job job) {
   if constexpr (kHasTensorCores || !Unit::kHalves) RunBlock<Format, Unit>(job);
 }
 

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/row_slice.h"
+
 namespace tandem::cuda {
 namespace {
 
@@ -129,7 +131,7 @@ void LaunchBlocks(Queue& queue, Job& job, int tiles) {
   const int group = job.used > 0 ? 1 : MatVecGroup(job.rows);
   const int groups = CeilDiv(job.rows, group);
   Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups);
-  if (queue.tuning.shape == 0 && group > 1) tuning.shape = queue.dependent_launch && tuning.shape != 3 ? 7 : 6;
+  if (queue.tuning.shape == 0 && group > 1) tuning = {tuning.shape == 3 ? 6 : (tuning.shape == 7 ? 7 : 9), tuning.shape == 7};
   if (job.rows > 1 && KNOB("SHAPE", 0) > 0 && group > 1) tuning.shape = KNOB("SHAPE", 0);
   if (job.rows > 1 && KNOB("SHAPEX", 0) > 0 && group == 1) tuning.shape = KNOB("SHAPEX", 0);
   if (job.rows > 1 && group > 1) tuning.early = KNOB("EARLY", tuning.early);
@@ -178,6 +180,15 @@ Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
 }  // namespace
 
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox) {
+  // A row or two past whole groups cost less in a launch of their own, where instructions are the limit.
+  if (const int spare = step.rows % matvec::kMaxGroup; step.rows > spare && spare > 0 && spare < 3 && IsQuantized(op.targets[0].matrix.type)) {
+    Step part = step;
+    part.rows -= spare;
+    LaunchMatVec(queue, op, part, mailbox);
+    part.rows = spare;
+    part.times = nullptr;
+    return LaunchMatVec(queue, FromRow(op, step.rows - spare), part, mailbox);
+  }
   Job job = JobFor(step, op.barrier, mailbox);
   job.input = op.input;
   job.accumulate = op.accumulate;

@@ -7,6 +7,7 @@
 // Latency: all that needs no result of the previous kernel is done before waiting for it.
 #pragma once
 
+#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/matvec/matvec_output.cuh"
 
 namespace tandem::cuda::matvec {
@@ -30,6 +31,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
   const auto block = [&] { return Block{job, shared, reinterpret_cast<float*>(staged), kGroup}; };
   const bool chooses = kGroup == 1 && job.router_logits != nullptr;
   const bool is_told = kGroup == 1 && job.used != 0 && !chooses;
+  TRACE_START(10 + kGroup);
   if (job.early) LetNextStart();
 
   if (threadIdx.x < kWarp) {
@@ -54,6 +56,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
   block().ListTargets(0);
   __syncthreads();
 
+  TRACE(1);
   int expert = 0;
   if (chooses && lists) {
     const float* logits = job.router_logits + block().FirstRow() * job.experts;
@@ -77,7 +80,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
       if (LaneId() < job.used) block().Choices()[LaneId()] = weighted;
     }
   }
-  typename Output::Floats fetched;
+  typename Output::Floats fetched = {};
   block().Stage(shared.round, /*all_wait=*/is_told || job.accumulate, [&] {
     if (chooses) return;
     const auto here = block();
@@ -87,6 +90,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     NoteBegin(job.begin_times, blockDim.x - 1);
     if (kCanOverlap && is_told && job.hints != nullptr && blockIdx.x == 0) ClearHints(job.hints);
   });
+  TRACE(2);
   Output output(block(), 0, fetched);
   // Every warp comes to the same verdict on the guess.
   const bool misled = is_told && __any_sync(kAllLanes, expert != shared.chosen[block().seat.lane]);
@@ -102,11 +106,14 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     const int count = Uniform(items);
     const bool loads_first = kCanOverlap && warp < count && warp < job.loading_warps;
     if (!loads_first) AwaitStaging(1);
+    if (shared.round.tile == 0 && shared.round.first_slab == 0) TRACE(3);
     if (warp < count) {
       const Work work = {shared.items, count, block().staged, shared.table, shared.sums, loads_first};
       WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
                  [&](auto format) { MultiplyItems<kGroup>(format, work); });
     }
+    if (shared.round.tile == 0 && shared.round.first_slab == 0) TRACE(4);
+    TRACE(5);
     if (Uniform(Seat().warp < shared.round.done_warps ? 1 : 0) != 0) return AwaitSums();
     const Round round = shared.round;
     output.EndRound(block(), round);

@@ -86,13 +86,13 @@ struct Shared {
   Target targets[kMaxRunTiles];
   Item items[kRoundSlabs];
   Source sources[kMaxStaged];
+  float sums[kRoundSlabs * kSlabRows];
+  float squares[kMaxStaged];
+  float earlier_squares[kMaxGroup];  // Of the run's windows before this one.
   Round round;
   Team team;
   uint32_t first_tag;
   int32_t chosen[kWarp];
-  float squares[kMaxStaged];
-  float earlier_squares[kMaxGroup];  // Of the run's windows before this one.
-  float sums[kRoundSlabs * kSlabRows];
   uint32_t table[kMaxTableWords];
 };
 static_assert(sizeof(Shared) + sizeof(float) * kMaxStaged * kSlabPitch <= 48 << 10);

@@ -13,7 +13,7 @@ struct alignas(16) Item {
 };
 
 // What is multiplied between two barriers. Item i belongs to warp i % warps, and leaves its sums at
-// [i][row of the group][kSlabRows].
+// [i][kSlabRows][row of the group].
 struct Work {
   const Item* items;
   int count;
@@ -38,7 +38,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
   const Item* next = work.items + warp;
   const Item* const end = work.items + work.count;
   const float* x = work.staged + slab.first_col();
-  float* sums = work.sums + warp * kGroup * kSlabRows + slab.row();
+  float* sums = work.sums + (warp * kSlabRows + slab.row()) * kGroup;
   [[maybe_unused]] int must_wait = work.loads_first ? 1 : 0;
 #pragma unroll 1
   do {
@@ -49,7 +49,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
     must_wait = 0;
 #endif
     MarkLoop<kGroup, Type::kType>();
-    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)), [&](int input, float sum) { sums[input * kSlabRows] = sum; });
+    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)), [&](int input, float sum) { sums[input] = sum; });
     next += WarpCount();
     sums += WarpCount() * kGroup * kSlabRows;
   } while (next < end);
@@ -67,7 +67,7 @@ TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) 
 #pragma unroll 1
   for (int i = seat.warp; i < work.count; i += WarpCount()) {
     slab.template Multiply<kGroup>(Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),
-                              [&](int input, float sum) { work.sums[(i * kGroup + input) * kSlabRows + slab.row()] = sum; });
+                              [&](int input, float sum) { work.sums[(i * kSlabRows + slab.row()) * kGroup + input] = sum; });
     load(i + WarpCount());
   }
 }

@@ -15,16 +15,14 @@ TANDEM_DEVICE void AwaitSums() { asm volatile("bar.sync 0;" ::: "memory"); }
 template <int kGroup>
 class Output {
  public:
-  struct Floats {
-    float of[kGroup] = {};  // Each row of the group.
-  };
+  using Floats = matvec::Floats<kGroup>;
 
   // What the row holds now, if it is added to. For a listed run; early, so that nothing waits for it.
   static TANDEM_DEVICE Floats Fetch(const Block& block, int run) {
-    Floats fetched;
+    Floats fetched = {};
     if (!block.job.accumulate) return fetched;
-    const Row row = Find(block);
-    if (row.present) ForEachInGroup(block, run, row, [&](int i, float* address) { fetched.of[i] = __ldcg(address); });
+    const Row row = Find(block, run);
+    if (row.present) ForEachInGroup(block, row, [&](int i, float* address) { fetched.of[i] = __ldcg(address); });
     return fetched;
   }
 
@@ -40,31 +38,29 @@ class Output {
     const Job& job = block.job;
     const int tile = round.run + OwnTile(block) - round.tile;
     const int slabs = tile >= 0 && tile < round.tiles ? round.slabs : 0;
-    const float* sums = block.shared.sums + tile * slabs * kGroup * kSlabRows + OwnRow(block);
-    const auto squares = [&](int i) {
-      return AddInOrder(round.first_slab > 0 ? block.shared.earlier_squares[i] : 0,
-                        job.input.kind == Input::kRmsNorm ? round.slabs : 0,
-                        [&](int slab) { return block.shared.squares[slab * kGroup + i]; });
+    const Floats* sums = reinterpret_cast<const Floats*>(block.shared.sums) + tile * slabs * kSlabRows + OwnRow(block);
+    auto& earlier = reinterpret_cast<Floats&>(block.shared.earlier_squares);
+    const auto squares = [&] {
+      return AddInOrder(round.first_slab > 0 ? earlier : Floats{}, job.input.kind == Input::kRmsNorm ? round.slabs : 0,
+                        [&](int slab) { return reinterpret_cast<const Floats*>(block.shared.squares)[slab]; });
     };
     Row row = {};
     Ending endings[kGroup] = {};
     if (round.ends_run) {
-      row = Find(block);
+      row = Find(block, round.run);
+      if (row.present) {
+        const Floats totals = squares();
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        if (row.present) endings[i] = Ending::Of(job, block.team, squares(i), addends_.of[i]);
+        for (int i = 0; i < kGroup; ++i) endings[i] = Ending::Of(job, block.team, totals.of[i], addends_.of[i]);
       }
-    } else if (const int i = block.seat.thread; round.ends_window && i < kGroup) {
-      block.shared.earlier_squares[i] = squares(i);
+    } else if (round.ends_window && block.seat.thread == 0) {
+      earlier = squares();
     }
     AwaitSums();
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      sums_.of[i] = AddInOrder(sums_.of[i], slabs, [&](int slab) { return sums[(slab * kGroup + i) * kSlabRows]; });
-    }
+    sums_ = AddInOrder(sums_, slabs, [&](int slab) { return sums[slab * kSlabRows]; });
     if (round.is_last) NoteEnd(job.end_times, blockDim.x - 1);
     if (!row.present) return;
-    ForEachInGroup(block, round.run, row, [&](int i, float* address) {
+    ForEachInGroup(block, row, [&](int i, float* address) {
       float result = endings[i].Apply(sums_.of[i]);
       if (kGroup == 1 && job.barrier != kNoBarrier)
         result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, row.index, result);
@@ -78,6 +74,7 @@ class Output {
     bool present, is_hint;
     int index;
     float* address;
+    int pitch;  // From one row of the group to the next.
   };
 
   static TANDEM_DEVICE int Rank(const Block& block) {
@@ -88,11 +85,12 @@ class Output {
     return Rank(block) & ((1 << block.team.tile_shift) - 1);
   }
 
-  static TANDEM_DEVICE Row Find(const Block& block) {
+  static TANDEM_DEVICE Row Find(const Block& block, int run) {
     if (OwnTile(block) >= kMaxRunTiles) return {};
     const Target target = block.shared.targets[OwnTile(block)];
     const int row = OwnRow(block);
-    return {row < target.rows, kCanOverlap && target.is_hint, target.first_row + row, target.out + row};
+    return {row < target.rows, kCanOverlap && target.is_hint, target.first_row + row, target.out + row,
+ kGroup > 1 ? PlaceOf(block, run).part->rows : 0};
   }
 
   static TANDEM_DEVICE Place PlaceOf(const Block& block, int run) {
@@ -101,23 +99,22 @@ class Output {
 
   // With the index in the group, and the address of its result.
   template <typename Visit>
-  static TANDEM_DEVICE void ForEachInGroup(const Block& block, int run, const Row& row, Visit visit) {
-    const int pitch = kGroup > 1 ? PlaceOf(block, run).part->rows : 0;
+  static TANDEM_DEVICE void ForEachInGroup(const Block& block, const Row& row, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      if (i == 0 || block.FirstRow() + i < block.job.rows) visit(i, row.address + i * pitch);
+      if (i == 0 || block.FirstRow() + i < block.job.rows) visit(i, row.address + i * row.pitch);
     }
   }
 
   static TANDEM_DEVICE float Bias(const Block& block, int run) {
-    if (!block.job.has_bias || !Find(block).present) return 0;
+    if (!block.job.has_bias || !Find(block, run).present) return 0;
     const Place place = PlaceOf(block, run);
     const float* bias = place.part->bias;
     return bias != nullptr ? bias[(place.offset << block.team.tile_shift) + OwnRow(block)] : 0;
   }
 
   Floats addends_;
-  Floats sums_;
+  Floats sums_ = {};
 };
 
 }  // namespace tandem::cuda::matvec

@@ -165,13 +165,24 @@ struct Ending {
   TANDEM_DEVICE float Apply(float sum) const { return sum * factor * norm + addend; }
 };
 
+// One for each row of a group.
+template <int kGroup>
+struct alignas(sizeof(float) * kGroup) Floats {
+  float of[kGroup];
+};
+
 // Several loads are under way at once.
-template <int kAtOnce = 8, typename Load>
-TANDEM_DEVICE float AddInOrder(float total, int count, Load load) {
+template <int kGroup, typename Load>
+TANDEM_DEVICE Floats<kGroup> AddInOrder(Floats<kGroup> total, int count, Load load) {
+  constexpr int kAtOnce = kGroup < 4 ? 8 : 4;
 #pragma unroll 1
   for (int first = 0; first < count; first += kAtOnce) {
 #pragma unroll
-    for (int i = first; i < first + kAtOnce; ++i) total += i < count ? load(i) : 0;
+    for (int i = first; i < first + kAtOnce; ++i) {
+      const Floats<kGroup> term = i < count ? load(i) : Floats<kGroup>{};
+#pragma unroll
+      for (int row = 0; row < kGroup; ++row) total.of[row] += term.of[row];
+    }
   }
   return total;
 }

@@ -4,6 +4,7 @@
 // after a lane's 64 columns holds the sum of each 16 of them.
 #pragma once
 
+#include "kernels/cuda/formats/table.cuh"
 #include "kernels/cuda/matvec/slab_product.cuh"
 
 namespace tandem::cuda::matvec {
@@ -11,15 +12,7 @@ namespace tandem::cuda::matvec {
 // A whole block calls this.
 TANDEM_DEVICE void CopyTable(const Team& team, uint32_t* table) {
   if (!team.has_table) return;
-  WithFormat(team.type, [&](auto tag) {
-    using Format = typename decltype(tag)::Type;
-    if constexpr (Format::kQuantized) {
-      static_assert(Format::kTableWords <= kMaxTableWords);
-#pragma unroll 1
-      for (int i = Seat().thread; i < Format::kTableWords; i += static_cast<int>(blockDim.x))
-        table[i] = Format::Table()[i];
-    }
-  });
+  WithFormat(team.type, [&](auto tag) { cuda::CopyTable(tag, table); });
 }
 
 // One slab of one input, before its element-wise step.
