@@ -34,9 +34,6 @@ class Footprint {
   // What such a die would need of `op` to run it, as in "heads of at most 256", or null if it can.
   virtual const char* UnmetRequirement(const Op& /*op*/) const { return nullptr; }
 
-  // What `op` asks for that such a die has no kernel for, as in "a sliding window".
-  virtual std::vector<const char*> MissingMechanisms(const Op& /*op*/) const { return {}; }
-
   // Size of Step::scratch that is enough for `op` at up to `rows` rows.
   virtual size_t ScratchBytes(const Op& op, int rows) const = 0;
 

@@ -1,6 +1,5 @@
 // The operations that a die's program is made of. A backend implements them for any number of rows
-// (tokens), so there is one forward pass: the one that runtime/plan/lower.cc writes. What it has no kernel
-// for, its Footprint::MissingMechanisms names.
+// (tokens), so there is one forward pass: the one that runtime/plan/lower.cc writes.
 //
 // Activations are dense row-major floats, [rows][width]; a buffer starts on a 256-byte edge, a row
 // anywhere. No op has an empty dimension. nvcc compiles this header too.
@@ -136,7 +135,7 @@ struct ExpertsUpOp {
 
 // Second half: out = sum of weight_e * down_e * (silu(gate_e) * up_e) over the choices, plus
 // sigmoid(shared_logit) * shared_down * (silu(shared_gate) * shared_up).
-struct BasicExpertsDown {
+struct ExpertsDownOp {
   const ExpertChoice* choices = nullptr;
   int used = 0;
   // down.rows is the width of `out`, and down's range of rows is that of both, even if it has no columns.
@@ -149,10 +148,7 @@ struct BasicExpertsDown {
   float* out = nullptr;
   bool accumulate = false;
   int barrier = kNoBarrier;  // As in ProjectOp.
-};
 
-// CUDA kernels take the basic part of this op as a parameter.
-struct ExpertsDownOp : BasicExpertsDown {
   Input::Kind activation = Input::kSwiGlu;  // In place of silu(gate) * up: also kGeGlu or kClampedSwiGlu.
   const float* bias = nullptr;  // Optional: [down.count][down.rows], added to each expert's product.
 };

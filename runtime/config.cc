@@ -46,7 +46,10 @@ constexpr Name<Math> kMaths[] = {{Math::kFast, "fast"}, {Math::kExact, "exact"}}
 constexpr Name<DType> kCacheTypes[] = {{DType::kF16, "f16"}, {DType::kQ8_0, "q8_0"}, {DType::kF32, "f32"}};
 constexpr Name<MemoryKind> kMemoryKinds[] = {{MemoryKind::kDevice, "device"},
                                              {MemoryKind::kManaged, "managed"}};
-constexpr Name<KernelSet> kKernelSets[] = {{KernelSet::kAuto, "auto"}, {KernelSet::kKepler, "kepler"}, {KernelSet::kVolta, "volta"}, {KernelSet::kTuring, "turing"}};
+constexpr Name<KernelSet> kKernelSets[] = {{KernelSet::kAuto, "auto"},
+                                           {KernelSet::kKepler, "kepler"},
+                                           {KernelSet::kVolta, "volta"},
+                                           {KernelSet::kTuring, "turing"}};
 constexpr Name<Draft> kDrafts[] = {
     {Draft::kAuto, "auto"}, {Draft::kOff, "off"}, {Draft::kLookup, "lookup"}, {Draft::kMtp, "mtp"}};
 constexpr Name<DieKind> kDieKinds[] = {
@@ -246,7 +249,9 @@ constexpr OptionEntry kOptions[] = {
     {{"math", "fast; exact (activations, sums and caches in float32)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kMaths, config.math); },
      [](const RunConfig& config) { return Word(config.math); }},
-    {{"kernels", "auto; or an older card's code path, on a newer GPU: kepler (the K80's, also up to Pascal); volta; turing (also up to Ada)"},
+    {{"kernels",
+      "auto; or an older card's code path, on a newer GPU: kepler (the K80's, also up to Pascal); volta; "
+      "turing (also up to Ada)"},
      [](const std::string& text, RunConfig& config) { return ParseName(text, kKernelSets, config.kernels); },
      [](const RunConfig& config) { return Word(config.kernels); }},
     {{"kv", "Type of the KV cache: f16; q8_0; f32 (the default under exact math)"},
@@ -337,8 +342,8 @@ absl::Status CheckCpuDies(const RunConfig& config) {
         absl::StrCat(Option("memory"), " managed needs GPUs; CPU dies have ", Option("memory"), " device"));
   }
   if (config.kernels != KernelSet::kAuto) {
-    return Refuse(
-        absl::StrCat(Option("kernels"), " ", Word(config.kernels), " needs GPUs; CPU dies have ", Option("kernels"), " auto"));
+    return Refuse(absl::StrCat(Option("kernels"), " ", Word(config.kernels), " needs GPUs; CPU dies have ",
+                               Option("kernels"), " auto"));
   }
   if (!config.nccl_lib.empty())
     return Refuse(absl::StrCat(Option("nccl-lib"), " needs GPUs; leave it out for CPU dies"));

@@ -98,7 +98,7 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
   // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
   info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;
 
-  // A multiprocessor draws about 60 bytes a clock, and cuBLAS gets about 300 multiply-adds from its tensor
+  // A multiprocessor draws about 60 bytes a clock, and cuBLAS gets about 1,000 multiply-adds from its tensor
   // cores, or 65 without them.
   info.multiprocessors = sms;
   info.gigahertz = kilohertz / 1e6;
@@ -107,7 +107,7 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
   const double memory_gb_per_s = 2 * (memory_kilohertz / 1e6) * bus_bits / 8;
   info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 60 * gigacycles);
   info.launch_us = 5;
-  info.prefill_tflops = gigacycles * (info.tensor_cores ? 0.6 : 0.13);
+  info.prefill_tflops = gigacycles * (info.tensor_cores ? 2.0 : 0.13);
   return info;
 }
 

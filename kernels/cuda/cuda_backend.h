@@ -30,9 +30,10 @@ struct CudaOptions {
   bool partition = false;  // Make two dies of disjoint multiprocessors of the one device.
   int partition_sms = 0;   // Multiprocessors in each; 0 is half of them.
   Math math = Math::kFast;
-  int newest_architecture = std::numeric_limits<int>::max();  // Run only what such a card would; 37 for a K80.
-  bool managed = false;   // Weights go in unified memory.
-  bool watchdog = false;  // Treat the dies as if they drove a display.
+  int newest_architecture =
+      std::numeric_limits<int>::max();  // Run only what such a card would; 37 for a K80.
+  bool managed = false;                 // Weights go in unified memory.
+  bool watchdog = false;                // Treat the dies as if they drove a display.
   int launch_choice = 0;  // Above 0, every op takes this one of its launch shapes, counted round.
 };
 

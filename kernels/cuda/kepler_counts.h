@@ -9,30 +9,30 @@ namespace tandem::cuda {
 // clang-format off
 struct TypeCounts {
   DType type;
-  int multiply;     // A slab in the matvec's loop.
-  int expand;       // A slab to floats, in prefill.
-  int expert_slab;  // A slab times 16 tokens, in prefill's experts.
-  int expert_warp;  // The rest of that kernel.
+  int multiply[3];  // A slab in the matvec's loop, for one, two and four rows.
+  int expand;       // A slab to floats, for cuBLAS.
+  int tile_slab;    // The unpacking of a slab, in a product by tiles.
+  int tile_rest;    // What that kernel does outside its hot loop, for each tile.
 };
 inline constexpr TypeCounts kTypeCounts[] = {
-    {DType::kF32, 416, 231, 2714, 352},
-    {DType::kF16, 544, 357, 2810, 355},
-    {DType::kQ4_0, 322, 525, 3014, 339},
-    {DType::kQ4_1, 330, 525, 3012, 342},
-    {DType::kQ5_0, 335, 539, 3027, 340},
-    {DType::kQ5_1, 343, 539, 3025, 335},
-    {DType::kQ8_0, 342, 546, 3034, 340},
-    {DType::kQ2_K, 369, 581, 3065, 345},
-    {DType::kQ3_K, 332, 546, 3030, 344},
-    {DType::kQ4_K, 356, 568, 3048, 340},
-    {DType::kQ5_K, 369, 574, 3061, 341},
-    {DType::kQ6_K, 337, 553, 3059, 343},
-    {DType::kIQ3_XXS, 578, 882, 3342, 340},
-    {DType::kIQ4_NL, 482, 1043, 3508, 342},
-    {DType::kIQ3_S, 539, 847, 3300, 340},
-    {DType::kIQ4_XS, 496, 1043, 3521, 336},
-    {DType::kBF16, 544, 357, 2970, 348},
-    {DType::kMXFP4, 501, 1057, 3525, 339},
+    {DType::kF32, {412, 624, 1036}, 231, 129, 421},
+    {DType::kF16, {544, 752, 1168}, 357, 288, 419},
+    {DType::kQ4_0, {322, 479, 793}, 525, 464, 432},
+    {DType::kQ4_1, {330, 493, 819}, 525, 464, 440},
+    {DType::kQ5_0, {335, 492, 806}, 539, 476, 442},
+    {DType::kQ5_1, {343, 506, 832}, 540, 476, 438},
+    {DType::kQ8_0, {342, 499, 813}, 546, 492, 467},
+    {DType::kQ2_K, {369, 540, 882}, 582, 580, 428},
+    {DType::kQ3_K, {332, 492, 812}, 546, 496, 439},
+    {DType::kQ4_K, {356, 521, 851}, 560, 556, 456},
+    {DType::kQ5_K, {369, 534, 864}, 574, 575, 482},
+    {DType::kQ6_K, {337, 498, 820}, 553, 501, 465},
+    {DType::kIQ3_XXS, {578, 737, 1055}, 882, 820, 454},
+    {DType::kIQ4_NL, {482, 639, 953}, 1043, 624, 440},
+    {DType::kIQ3_S, {539, 698, 1016}, 847, 711, 452},
+    {DType::kIQ4_XS, {496, 655, 973}, 1043, 680, 447},
+    {DType::kBF16, {544, 752, 1168}, 357, 145, 419},
+    {DType::kMXFP4, {501, 658, 972}, 1057, 576, 474},
 };
 
 struct AttendCounts {
@@ -41,17 +41,17 @@ struct AttendCounts {
   int warp;  // The rest.
 };
 inline constexpr AttendCounts kAttendCounts[] = {
-    {2, 453, 793},
-    {4, 621, 1031},
-    {8, 1026, 1459},
+    {2, 454, 961},
+    {4, 622, 1142},
+    {8, 979, 1485},
 };
 
-inline constexpr int kPrepareHead = 791;
-inline constexpr int kJoinWarp = 623;
-inline constexpr int kDeltaDecodeWarp = 840;
-inline constexpr int kDeltaChunk = 568;
-inline constexpr int kDeltaNorms = 63;
-inline constexpr int kDeltaToken = 123;
+inline constexpr int kPrepareHead = 910;
+inline constexpr int kJoinWarp = 665;
+inline constexpr int kDeltaDecodeWarp = 805;
+inline constexpr int kDeltaConvolve = 1603;
+inline constexpr int kDeltaChunk = 125;
+inline constexpr int kDeltaToken = 187;
 // clang-format on
 
 }  // namespace tandem::cuda

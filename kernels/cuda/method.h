@@ -3,21 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <vector>
 
 #include "kernels/cuda/layout.h"
 #include "kernels/die_info.h"
 
 namespace tandem::cuda {
-
-inline int Knob(const char* name, int usual) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
-#define KNOB(name, usual) ([] { static const int value = Knob(name, -1); return value; }() >= 0 ? Knob(name, 0) : (usual))
-
-inline std::vector<void (*)(bool)>& TraceHooks() { static std::vector<void (*)(bool)> hooks; return hooks; }
 
 enum class Method : uint8_t {
   kMatVec,      // Gives each row the bits that it has alone.
@@ -27,6 +17,8 @@ enum class Method : uint8_t {
   kHalfBlas,
 };
 
+constexpr bool UsesBlas(Method method) { return method == Method::kFloatBlas || method == Method::kHalfBlas; }
+
 constexpr bool UsesHalves(Method method) {
   return method == Method::kHalfTiles || method == Method::kHalfBlas;
 }
@@ -34,42 +26,51 @@ constexpr bool UsesHalves(Method method) {
 // What the choice depends on, besides the product.
 struct Arithmetic {
   bool exact = false;
-  bool half_blas = false;            // cuBLAS may use tensor cores, as from Volta on.
-  bool tensor_cores = false;         // Our kernels may, from Turing on.
-  double instructions_per_byte = 0;  // What the die can issue while it reads a byte.
+  bool half_blas = false;     // cuBLAS may use tensor cores, as from Volta on.
+  bool tensor_cores = false;  // Our kernels may, from Turing on.
+  double bytes_per_us = 0;
+  double instructions_per_us = 0;
 
   static Arithmetic Of(const DieInfo& die, Math math, int architecture) {
     const bool fast = math == Math::kFast;
-    return {!fast, fast && architecture >= 70, fast && architecture >= 75,
-            die.instructions_per_us() / (1e3 * die.read_gb_per_s)};
+    return {!fast, fast && architecture >= 70, fast && architecture >= 75, 1e3 * die.read_gb_per_s,
+            die.instructions_per_us()};
   }
 };
 
-// Up to so many rows take the matvec: on tensor cores, for a dense product and for experts; and in float32.
+// Up to so many rows take the matvec: always; without tensor cores; there also in a dense product; and under
+// exact math, or with weights in F32.
 inline constexpr int kFewRows = 2;
-inline constexpr int kFewExpertRows = 4;
-inline constexpr int kFewFloatRows = 10;
-inline constexpr int kMaxMatVecRows = 64;  // Under exact math, so many do.
+inline constexpr int kFewFloatRows = 4;
+inline constexpr int kFewDenseFloatRows = 10;
+inline constexpr int kMaxMatVecRows = 64;
+
+// Rows of a dense product that share the matvec's blocks, and so the unpacking of each weight.
+inline constexpr int kMaxMatVecGroup = 4;
+constexpr int MatVecGroup(int rows) { return rows <= 2 ? rows : kMaxMatVecGroup; }
+
+// The last rows, if they cost less in a launch of their own than in a group that is not full.
+constexpr int SpareRows(int rows) {
+  return rows > kMaxMatVecGroup && rows % kMaxMatVecGroup <= 2 ? rows % kMaxMatVecGroup : 0;
+}
 
 // The most tokens in a batch of tiles: in float32, and in the smallest kernel for tensor cores.
 inline constexpr int kFloatTileTokens = 16;
 inline constexpr int kLeastTileTokens = 8;
 
-// How many rows of a dense product share the matvec's blocks, and so the unpacking of each weight.
-constexpr int MatVecGroup(int rows) { return rows <= 2 ? rows : 4; }
-
-// Fewer rows of the step, or of the matrix, do not repay its expansion.
-inline constexpr int kMinBlasRows = 65;
+// Fewer rows of the matrix do not repay its expansion, and nor do fewer rows of the step, unless our kernels
+// are slow with it.
 inline constexpr int kMinBlasMatrixRows = 1024;
+inline constexpr int kMinBlasRows = 256;
 
 inline Method MethodFor(const Arithmetic& die, const Matrix& matrix, int rows) {
-  const bool rounds = matrix.type != DType::kF32;
-  if (rows <= (die.exact || !rounds ? kMaxMatVecRows : KNOB("FEW", die.tensor_cores ? kFewRows : kFewFloatRows))) return Method::kMatVec;
-  if (!rounds) return Method::kFloatBlas;  // Nothing has to be expanded.
-  const bool tall = matrix.rows >= kMinBlasMatrixRows;
-  if (die.tensor_cores) return tall && rows >= KNOB("BLAS", 256) ? Method::kHalfBlas : Method::kHalfTiles;
-  if (die.half_blas && tall && rows >= kMinBlasRows) return Method::kHalfBlas;
-  return tall && rows >= (IsQuantized(matrix.type) ? KNOB("BLAS", 256) : kMinBlasRows) ? Method::kFloatBlas : Method::kFloatTiles;
+  if (matrix.type == DType::kF32) return rows <= kMaxMatVecRows ? Method::kMatVec : Method::kFloatBlas;
+  if (rows <= (die.exact ? kMaxMatVecRows : (die.tensor_cores ? kFewRows : kFewDenseFloatRows)))
+    return Method::kMatVec;
+  const bool slow = !die.tensor_cores && (die.half_blas || !IsQuantized(matrix.type));
+  if (matrix.rows >= kMinBlasMatrixRows && rows >= (slow ? kMaxMatVecRows + 1 : kMinBlasRows))
+    return die.half_blas ? Method::kHalfBlas : Method::kFloatBlas;
+  return die.tensor_cores ? Method::kHalfTiles : Method::kFloatTiles;
 }
 
 // How many experts the rows choose among them, if at random.
@@ -77,18 +78,34 @@ inline double ChosenExperts(int experts, int used, int rows) {
   return experts * (1 - std::pow(1 - static_cast<double>(used) / experts, rows));
 }
 
-// For a half of a mixture of experts, whose matrices all take the same kernels. The matvec reads an expert
-// for each row that chose it; tiles read it once, but take more instructions to unpack it.
-inline Method MethodFor(const Arithmetic& die, const Matrix& routed, bool has_f32, int used, int rows) {
-  if (rows <= (die.exact ? kMaxMatVecRows : KNOB("FEWX", kFewExpertRows))) return Method::kMatVec;
-  if (die.tensor_cores && !has_f32) return Method::kHalfTiles;
-  if (rows > kMaxMatVecRows) return Method::kFloatTiles;
-  constexpr double kMatVecSlab = 340, kUnpackSlab = 600, kTileToken = 140;  // Instructions.
-  const double reading = static_cast<double>(SlabBytes(routed.type)) * die.instructions_per_byte;
-  const double pairs = rows * used;
-  const double experts = ChosenExperts(routed.count, used, rows);
-  const double tiles = std::max(experts * reading, experts * KNOB("UNPACK", kUnpackSlab) + pairs * kTileToken);
-  return pairs * std::max(reading, kMatVecSlab) <= tiles ? Method::kMatVec : Method::kFloatTiles;
+// A half of a mixture of experts, whose matrices all take the same kernels.
+struct ExpertsWork {
+  Matrix routed;
+  int matrices;  // Like that one.
+  int used;
+  bool has_f32;
+  double tiles_us;  // What the launches around the tiles take.
+};
+
+// The matvec reads an expert for each row that chose it. Tiles read it once, but take more launches and, in
+// float32, more instructions to unpack it.
+inline Method MethodFor(const Arithmetic& die, const ExpertsWork& work, int rows) {
+  const bool halves = die.tensor_cores && !work.has_f32;
+  const Method tiles = halves ? Method::kHalfTiles : Method::kFloatTiles;
+  if (rows > kMaxMatVecRows) return tiles;
+  if (die.exact || rows <= (halves ? kFewRows : kFewFloatRows)) return Method::kMatVec;
+  constexpr double kMatVecSlab = 340, kFloatSlab = 600, kFloatToken = 140, kHalfSlab = 400;  // Instructions.
+  const double slabs = static_cast<double>(work.matrices) * TileCount(work.routed) * SlabCount(work.routed);
+  const auto microseconds = [&](double reads, double instructions) {
+    return slabs * std::max(reads * static_cast<double>(SlabBytes(work.routed.type)) / die.bytes_per_us,
+                            instructions / die.instructions_per_us);
+  };
+  const double pairs = rows * work.used;
+  const double experts = ChosenExperts(work.routed.count, work.used, rows);
+  const double tiles_us =
+      work.tiles_us +
+      microseconds(experts, halves ? experts * kHalfSlab : experts * kFloatSlab + pairs * kFloatToken);
+  return microseconds(pairs, pairs * kMatVecSlab) <= tiles_us ? Method::kMatVec : tiles;
 }
 
 constexpr bool IsF32(const Matrix& matrix) {
@@ -96,12 +113,13 @@ constexpr bool IsF32(const Matrix& matrix) {
 }
 
 inline Method MethodFor(const Arithmetic& die, const ExpertsUpOp& op, int rows) {
-  return MethodFor(die, op.gate, IsF32(op.gate) || IsF32(op.up) || IsF32(op.shared_gate) || IsF32(op.shared_up),
-                   op.used, rows);
+  const bool has_f32 = IsF32(op.gate) || IsF32(op.up) || IsF32(op.shared_gate) || IsF32(op.shared_up);
+  return MethodFor(die, ExpertsWork{op.gate, 2, op.used, has_f32, /*tiles_us=*/3}, rows);
 }
 
 inline Method MethodFor(const Arithmetic& die, const ExpertsDownOp& op, int rows) {
-  return MethodFor(die, op.down, IsF32(op.down) || IsF32(op.shared_down), op.used, rows);
+  return MethodFor(
+      die, ExpertsWork{op.down, 1, op.used, IsF32(op.down) || IsF32(op.shared_down), /*tiles_us=*/12}, rows);
 }
 
 // An op's targets, by the form in which they take its input.

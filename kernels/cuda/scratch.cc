@@ -12,38 +12,14 @@ class DeviceFootprint final : public Footprint {
   const char* UnmetRequirement(const Op& op) const override {
     static_assert(kMaxDeltaHeadDim == 128, "the text below names it");
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      if (attention->head_dim % 8 != 0) return "attention heads whose length is a multiple of 8";
+      if (attention->head_dim % 8 != 0 || attention->head_dim > 256)
+        return "attention heads whose length is a multiple of 8, up to 256";
     } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
       const int dim = delta->head_dim;
       if (dim < 4 || dim > kMaxDeltaHeadDim || (dim & (dim - 1)) != 0)
         return "a delta-rule state size that is a power of two from 4 to 128";
     }
     return nullptr;
-  }
-
-  std::vector<const char*> MissingMechanisms(const Op& op) const override {
-    std::vector<const char*> missing;
-    const auto note = [&](bool needed, const char* name) {
-      if (needed) missing.push_back(name);
-    };
-    const auto note_activation = [&](Input::Kind kind) {
-      note(kind == Input::kGeGlu, "GELU");
-      note(kind == Input::kClampedSwiGlu, "a clamped SwiGLU");
-    };
-    note(std::holds_alternative<NormOp>(op), "norms on a block's output");
-    if (const auto* project = std::get_if<ProjectOp>(&op)) {
-      note_activation(project->input.kind);
-      note(project->cap > 0, "a cap on the logits");
-    } else if (const auto* up = std::get_if<ExpertsUpOp>(&op)) {
-      note(up->gate_bias != nullptr || up->up_bias != nullptr, "biases in experts");
-      note(up->expert_scales != nullptr, "a scale for each expert");
-    } else if (const auto* down = std::get_if<ExpertsDownOp>(&op)) {
-      note_activation(down->activation);
-      note(down->bias != nullptr, "biases in experts");
-    } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      note(attention->head_dim > 256, "attention heads longer than 256");
-    }
-    return missing;
   }
 
   size_t ScratchBytes(const Op& op, int rows) const override {

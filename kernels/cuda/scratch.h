@@ -13,7 +13,7 @@ namespace tandem::cuda {
 
 // Weights are expanded for cuBLAS this many rows at a time: up to 64 MiB, in even pieces.
 inline int ExpandedRows(const Matrix& matrix, bool halves) {
-  const int most = std::max(1, KNOB("PIECE", 4096) * (halves ? 2 : 1) / SlabCount(matrix));
+  const int most = std::max(1, 4096 * (halves ? 2 : 1) / SlabCount(matrix));
   const int tiles = CeilDiv(TileCount(matrix), CeilDiv(TileCount(matrix), most));
   return std::min({most, RoundUp(tiles, 16), TileCount(matrix)}) * kSlabRows;
 }
@@ -28,9 +28,10 @@ struct PreparedInput {
 };
 
 struct ProjectScratch {
-  ProjectScratch(Arena& arena, const ProjectOp& op, int rows) : input(arena, rows, op.targets[0].matrix.cols) {
+  ProjectScratch(Arena& arena, const ProjectOp& op, int rows)
+      : input(arena, rows, op.targets[0].matrix.cols) {
     size_t bytes = 0;
-    for (int i = 0; i < op.target_count && rows >= kMinBlasRows; ++i) {
+    for (int i = 0; i < op.target_count && rows > kMaxMatVecRows; ++i) {
       const Matrix& matrix = op.targets[i].matrix;
       if (matrix.type == DType::kF32 || matrix.rows < kMinBlasMatrixRows) continue;
       const size_t col_bytes = std::max(4 * ExpandedRows(matrix, false), 2 * ExpandedRows(matrix, true));
@@ -109,8 +110,8 @@ struct AttentionScratch {
         stats(arena.Take<float>(static_cast<size_t>(MostPartials(op.head_dim)) * 2)) {}
   float* queries;   // Normalised, rotated and scaled. For tensor cores they are halves,
   float* divisors;  // each divided by this.
-  float* sums;     // [row][head][split][head_dim].
-  float* stats;    // [row][head][split]: the largest score, and the sum of exponentials relative to it.
+  float* sums;      // [row][head][split][head_dim].
+  float* stats;     // [row][head][split]: the largest score, and the sum of exponentials relative to it.
 };
 
 struct CandidatesScratch {

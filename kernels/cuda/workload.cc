@@ -24,15 +24,15 @@ constexpr int kWriteRows = 200;   // For two tiles.
 constexpr int kStageSlab = 125;   // And as many again for a gate.
 constexpr int kChoose = 600;
 
-// A batch's kernels.
-constexpr int kBatchWarps = 8;  // Of a block, which share the staging of their inputs.
-constexpr int kAddRows = 150;   // For two tiles.
+// Tiles. A warp takes two in float32. The counts for tensor cores are of the sm_90 code, for Q3_K.
+constexpr int kFloatTileToken = 8 * 17;  // For each eight columns, a load and 16 multiply-adds.
+constexpr int kHalfTileSlab = 380;
+constexpr int kHalfTileToken = 8;  // A product keeps the tensor cores busy for as long as so many take.
+constexpr int kHalfTileTokens = 48;
 
-// Prefill's experts take 16 tokens per pass over a slab, in groups of 8.
-constexpr int kExpertGroup = 8 * 16 * 9;  // For each token and four columns, a load and 8 multiply-adds.
-
-// A block, for 32 rows and 16 tokens. Of its 9 warps, 8 have rows.
-constexpr int kDeltaPrefillChunk = 9 * kDeltaChunk + 16 * kDeltaNorms + 8 * 16 * kDeltaToken;
+// Attention on tensor cores, and the delta rule in chunks, as the instructions that would take as long.
+constexpr double kHalfAttendElement = 1.0 / 70;  // For a query, a key and a dimension.
+constexpr int kDeltaTileChunk = 2500;            // For 16 rows of the state.
 
 constexpr double kFloat = sizeof(float);
 
@@ -57,65 +57,60 @@ struct Factor {
 
 class Workload {
  public:
-  Workload(const StepShape& step, const DieInfo& die) : step_(step), die_(die), rows_(step.rows) {}
+  Workload(const StepShape& step, const DieInfo& die)
+      : step_(step),
+        die_(die),
+        arithmetic_(Arithmetic::Of(die, Math::kFast, die.tensor_cores ? 75 : 37)),
+        rows_(step.rows) {}
 
   std::vector<KernelWork> kernels;
 
   void Add(const ProjectOp& op) {
-    const int cols = op.targets[0].matrix.cols;
-    if ((step_.rows <= 4)) {
+    const ProjectParts parts(arithmetic_, op, step_.rows);
+    if (parts.matvec.target_count > 0) {
       std::vector<Factor> factors;
-      for (int i = 0; i < op.target_count; ++i) factors.push_back({op.targets[i].matrix});
-      AddMatVec(op.input.kind, SlabCount(op.targets[0].matrix), factors);
-      return;
+      for (int i = 0; i < parts.matvec.target_count; ++i) factors.push_back({parts.matvec.targets[i].matrix});
+      const int spare = SpareRows(step_.rows);
+      for (const int rows : {step_.rows - spare, spare}) {
+        if (rows > 0)
+          AddMatVec(rows, MatVecGroup(rows), op.input.kind, SlabCount(op.targets[0].matrix), factors);
+      }
     }
-    AddInput(op.input.kind, cols);
-    for (int i = 0; i < op.target_count; ++i) {
-      if (op.targets[i].bias != nullptr) AddElementWise(op.targets[i].matrix.rows);
-      AddDense(op.targets[i].matrix);
-    }
+    AddProducts(parts.floats);
+    AddProducts(parts.halves);
+    if (op.cap > 0) AddElementWise(2.0 * op.targets[0].matrix.rows);
   }
 
   void Add(const ExpertsUpOp& op) {
     const int cols = std::max(op.gate.cols, op.shared_gate.cols);
-    if ((step_.rows <= 4)) {
-      if (step_.rows > 1) AddChoose(op);
-      AddMatVec(op.input.kind, CeilDiv(cols, kSlabCols),
-                {{op.gate, op.used}, {op.up, op.used}, {op.shared_gate}, {op.shared_up}});
-      if (step_.rows == 1) kernels.back().instructions += Blocks() * 2 * kChoose;
-      return;
+    const std::vector<Factor> factors = {
+        {op.gate, op.used}, {op.up, op.used}, {op.shared_gate}, {op.shared_up}};
+    if (const Method method = MethodFor(arithmetic_, op, step_.rows); method != Method::kMatVec) {
+      if (step_.rows > kMaxBatchRows) kernels.push_back({0, rows_ * op.gate.count * kFloat, rows_ * kChoose});
+      AddElementWise(3.0 * cols);
+      return AddTiles(factors, UsesHalves(method));
     }
-    AddInput(op.input.kind, cols);
-    AddChoose(op);
-    if (op.gate.rows > 0) AddElementWise(4.0 * op.used);  // The sort.
-    for (const Matrix* routed : {&op.gate, &op.up}) AddRouted(*routed, op.used);
-    for (const Matrix* shared : {&op.shared_gate, &op.shared_up}) AddDense(*shared);
+    AddMatVec(step_.rows, 1, op.input.kind, CeilDiv(cols, kSlabCols), factors);
+    kernels.back().instructions += Blocks(step_.rows) * 2 * kChoose;
+    if (op.gate_bias != nullptr) AddElementWise(6.0 * op.used * op.gate.rows);
   }
 
   void Add(const ExpertsDownOp& op) {
+    if (op.bias != nullptr) AddElementWise((op.used + 2.0) * op.down.rows);
+    const std::vector<Factor> factors = {{op.down, op.used}, {op.shared_down}};
+    if (const Method method = MethodFor(arithmetic_, op, step_.rows); method != Method::kMatVec) {
+      AddElementWise(3.0 * (op.used * op.down.cols + op.shared_down.cols));
+      AddTiles(factors, UsesHalves(method));
+      return AddElementWise((op.used + 3.0) * op.down.rows);
+    }
     const int routed_slabs = op.used * SlabCount(op.down);
-    if ((step_.rows <= 4)) {
-      const bool apart = op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type;
-      const int shared_slabs = SlabCount(op.shared_down);
-      if (apart) {
-        AddMatVec(Input::kSwiGlu, routed_slabs, {{op.down, op.used}}, /*summed=*/true);
-        AddMatVec(Input::kSwiGlu, shared_slabs, {{op.shared_down}});
-      } else {
-        AddMatVec(Input::kSwiGlu, routed_slabs + shared_slabs, {{op.down, op.used}, {op.shared_down}},
-                  /*summed=*/true);
-      }
-      return;
+    const int shared_slabs = SlabCount(op.shared_down);
+    if (op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type) {
+      AddMatVec(step_.rows, 1, op.activation, routed_slabs, {factors[0]}, /*summed=*/true);
+      AddMatVec(step_.rows, 1, op.activation, shared_slabs, {factors[1]});
+    } else {
+      AddMatVec(step_.rows, 1, op.activation, routed_slabs + shared_slabs, factors, /*summed=*/true);
     }
-    if (op.down.cols > 0) {
-      AddInput(Input::kSwiGlu, op.used * op.down.cols);
-      AddElementWise(4.0 * op.used);
-      AddRouted(op.down, op.used);
-    }
-    if (op.shared_down.cols > 0) {
-      AddInput(Input::kSwiGlu, op.shared_down.cols);
-      AddDense(op.shared_down);
-    }
-    AddElementWise((op.used + 3.0) * op.down.rows);
   }
 
   void Add(const AttentionOp& op) {
@@ -131,11 +126,14 @@ class Workload {
         rows_ / run_rows * op.kv_heads *
         CeilDiv(run_rows * std::min(op.group_size, op.heads), AttentionScratch::kQueriesPerWarp);
     const double splits = std::max(1.0, std::floor(8 * die_.multiprocessors / groups));
-    const double warps = groups * std::min(splits, std::ceil(step_.depth / 8));
+    const double depth = op.window > 0 ? std::min<double>(step_.depth, op.window) : step_.depth;
+    const double warps = groups * std::min(splits, std::ceil(depth / 8));
     const double cache_bytes = 2.0 * static_cast<double>(RowBytes(op.cache_type, op.head_dim)) * op.kv_heads *
-                               step_.depth * rows_ / run_rows;
-    kernels.push_back({0, cache_bytes + 3 * rows_ * op.heads * op.head_dim * kFloat,
-                       groups * std::ceil(step_.depth / 4) * attend.keys + warps * attend.warp});
+                               depth * rows_ / run_rows;
+    const double attending = die_.tensor_cores && op.cache_type != DType::kF32
+                                 ? rows_ * op.heads * depth * op.head_dim * kHalfAttendElement
+                                 : groups * std::ceil(depth / 4) * attend.keys + warps * attend.warp;
+    kernels.push_back({0, cache_bytes + 3 * rows_ * op.heads * op.head_dim * kFloat, attending});
     if (splits == 1) return;
     kernels.push_back({0, warps * AttentionScratch::kQueriesPerWarp * op.head_dim * kFloat,
                        rows_ * op.heads * CeilDiv(op.head_dim, 32) * 8 * kJoinWarp});
@@ -149,10 +147,13 @@ class Workload {
                          rows_ * op.value_heads * kWarpsPerBlock * kDeltaDecodeWarp});
       return;
     }
-    const double blocks = op.value_heads * CeilDiv(op.head_dim, 32);
-    kernels.push_back(
-        {0, state_bytes + rows_ * row_bytes, blocks * CeilDiv(step_.rows, 16) * kDeltaPrefillChunk});
-    kernels.push_back({0, 2.0 * op.taps * op.channels() * kFloat});
+    const double chunks = CeilDiv(step_.rows, DeltaScratch::kChunk);
+    kernels.push_back({0, 2 * rows_ * op.channels() * kFloat, chunks * op.channels() / 32 * kDeltaConvolve});
+    const double state_rows = op.value_heads * op.head_dim;
+    kernels.push_back({0, state_bytes + rows_ * row_bytes,
+                       die_.tensor_cores && step_.rows > kMaxBatchRows
+                           ? state_rows / 16 * chunks * kDeltaTileChunk
+                           : state_rows / 8 * (rows_ * kDeltaToken + chunks * kDeltaChunk)});
   }
 
   void Add(const CandidatesOp& op) {
@@ -161,90 +162,99 @@ class Workload {
     AddElementWise(CandidatesScratch::kSegments);
   }
 
+  void Add(const NormOp& op) { AddElementWise(4.0 * op.width); }
   void Add(const ClearOp& op) { AddElementWise(op.width); }
 
   template <typename Exchange>
   void Add(const Exchange& /*op*/) {}
 
  private:
-  double Blocks() const { return die_.multiprocessors * kBlocksPerSm; }
+  // Of a matvec with so many groups of rows.
+  double Blocks(int groups) const { return std::max(die_.multiprocessors * kBlocksPerSm, 2 * groups); }
 
-  void AddChoose(const ExpertsUpOp& op) {
-    kernels.push_back({0, rows_ * op.gate.count * kFloat, rows_ * kChoose});
-  }
-
-  // Rows are taken to choose their experts at random. What a batch saves by unpacking a code once is left
-  // out. The products of `summed` factors make one result.
-  void AddMatVec(Input::Kind kind, int input_slabs, const std::vector<Factor>& factors, bool summed = false) {
-    const bool is_batch = step_.rows > 1;
-    const double staging = kStageSlab * (kind == Input::kSwiGlu || kind == Input::kGatedHeadNorm ? 2 : 1);
-    KernelWork product = {0, rows_ * input_slabs * kSlabCols * 2 * kFloat,
-                          Blocks() * (kWarpsPerBlock * kEveryWarp + (is_batch ? 0 : input_slabs * staging))};
+  // Each group of rows is taken to read its weights for itself. The products of `summed` factors make one
+  // result.
+  void AddMatVec(int rows, int group, Input::Kind kind, int input_slabs, const std::vector<Factor>& factors,
+                 bool summed = false) {
+    const int groups = CeilDiv(rows, group);
+    const double blocks = Blocks(groups);
+    const double staging = kStageSlab * (kind == Input::kPlain || kind == Input::kRmsNorm ? 1 : 2);
+    KernelWork product = {0, 2.0 * rows * input_slabs * kSlabCols * kFloat,
+                          blocks * (kWarpsPerBlock * kEveryWarp + input_slabs * group * staging)};
     double results = 0;
     double slabs = 0;
     for (const auto& [matrix, used] : factors) {
-      const double times = rows_ * std::max(used, 1);
-      const double unchosen = used > 0 ? std::pow(1 - static_cast<double>(used) / matrix.count, rows_) : 0;
-      product.weight_bytes += (used > 0 ? matrix.count : 1) * (1 - unchosen) * Bytes(matrix);
+      const double times = groups * std::max(used, 1);
+      product.weight_bytes += times * Bytes(matrix);
       product.instructions +=
-          times * Slabs(matrix) *
-          (CountsOf(matrix.type).multiply + (is_batch ? staging / kBatchWarps : kListItems / 32.0));
+          times * Slabs(matrix) * (CountsOf(matrix.type).multiply[group / 2] + kListItems / 32.0);
       results += times * matrix.rows_in_range();
       slabs += times * Slabs(matrix);
     }
-    if (summed && !is_batch) results = factors[0].matrix.rows_in_range();
-    product.other_bytes += results * kFloat;
-    if (!is_batch) {
-      const double later_rounds = std::floor(slabs / Blocks() / kRoundSlabs);
-      product.instructions +=
-          results / 32 * kWriteRows + later_rounds * Blocks() * kWarpsPerBlock * kLaterRound;
-    }
+    if (summed) results = static_cast<double>(groups) * factors[0].matrix.rows_in_range();
+    product.other_bytes += results * group * kFloat;
+    const double later_rounds = std::floor(slabs * group / blocks / kRoundSlabs);
+    product.instructions += results / 32 * kWriteRows + later_rounds * blocks * kWarpsPerBlock * kLaterRound;
     kernels.push_back(product);
-    if (is_batch) kernels.push_back({0, 2 * results * kFloat, results / 32 * kAddRows});
   }
 
   // A kernel that moves so many floats for each row.
   void AddElementWise(double floats) { kernels.push_back({0, rows_ * floats * kFloat}); }
 
-  void AddInput(Input::Kind kind, int cols) {
-    if (kind != Input::kPlain) AddElementWise(3.0 * cols);
+  // Of one of ProjectParts, other than the matvec's.
+  void AddProducts(const ProjectOp& op) {
+    if (op.target_count == 0) return;
+    AddElementWise(3.0 * op.targets[0].matrix.cols);
+    std::vector<Factor> tiled;
+    Method method = Method::kMatVec;
+    for (int i = 0; i < op.target_count; ++i) {
+      const Matrix& matrix = op.targets[i].matrix;
+      method = MethodFor(arithmetic_, matrix, step_.rows);
+      UsesBlas(method) ? AddExpanded(matrix, UsesHalves(method)) : tiled.push_back({matrix});
+    }
+    if (!tiled.empty()) AddTiles(tiled, UsesHalves(method));
   }
 
-  void AddDense(const Matrix& matrix) {
+  void AddExpanded(const Matrix& matrix, bool halves) {
     if (matrix.rows == 0 || matrix.cols == 0) return;
     const bool expands = matrix.type != DType::kF32;
-    const int pieces = expands ? CeilDiv(matrix.rows, ExpandedRows(matrix, false)) : 1;
+    const int pieces = expands ? CeilDiv(matrix.rows, ExpandedRows(matrix, halves)) : 1;
     const double weights = static_cast<double>(matrix.rows) * matrix.cols / pieces;
+    const double bytes = weights * (halves ? kFloat / 2 : kFloat);
     const double activations = rows_ * (matrix.cols + static_cast<double>(matrix.rows) / pieces) * kFloat;
     for (int piece = 0; piece < pieces; ++piece) {
-      if (expands) {
-        kernels.push_back({Bytes(matrix) / pieces, weights * kFloat,
-                           Slabs(matrix) / pieces * CountsOf(matrix.type).expand});
-      }
-      kernels.push_back({expands ? 0 : weights * kFloat, activations + (expands ? weights * kFloat : 0), 0,
-                         2 * weights * rows_});
+      if (expands)
+        kernels.push_back(
+            {Bytes(matrix) / pieces, bytes, Slabs(matrix) / pieces * CountsOf(matrix.type).expand});
+      kernels.push_back({expands ? 0 : bytes, activations + (expands ? bytes : 0), 0, 2 * weights * rows_});
     }
   }
 
   // Tokens are taken to choose their experts evenly and at random.
-  void AddRouted(const Matrix& matrix, int used) {
-    if (matrix.rows == 0 || matrix.cols == 0) return;
-    const double tokens = rows_ * used / matrix.count;
-    const auto runs_of = [&](double size) {
-      return matrix.count *
-             std::min(tokens, std::max(1 - std::exp(-tokens), (tokens + (size - 1) / 2) / size));
-    };
-    const double passes = runs_of(die_.tensor_cores ? 48 : 16);
-    const double group = die_.tensor_cores ? 100 : kExpertGroup;
-    const TypeCounts counts = CountsOf(matrix.type);
-    kernels.push_back(
-        {passes * Bytes(matrix), rows_ * used * (matrix.rows + matrix.cols) * kFloat,
-         Slabs(matrix) * (passes * (counts.expert_slab - 2 * kExpertGroup) + runs_of(8) * group) +
-             passes * TileCount(matrix) * counts.expert_warp});
+  void AddTiles(const std::vector<Factor>& factors, bool halves) {
+    KernelWork work;
+    for (const auto& [matrix, used] : factors) {
+      if (matrix.rows == 0 || matrix.cols == 0) continue;
+      const double pairs = rows_ * std::max(used, 1);
+      const double chosen = used > 0 ? ChosenExperts(matrix.count, used, step_.rows) : 1;
+      const auto runs_of = [&, routed = used > 0](double size) {
+        return routed ? std::max(chosen, (pairs + chosen * (size - 1) / 2) / size) : std::ceil(pairs / size);
+      };
+      const double batches = runs_of(halves ? kHalfTileTokens : kFloatTileTokens);
+      const TypeCounts counts = CountsOf(matrix.type);
+      work.weight_bytes += batches * Bytes(matrix);
+      work.other_bytes += pairs * (matrix.rows + matrix.cols) * kFloat;
+      work.instructions +=
+          halves ? Slabs(matrix) * (batches * kHalfTileSlab + 8 * runs_of(8) * kHalfTileToken)
+                 : Slabs(matrix) * (batches * counts.tile_slab + 3 * runs_of(3) * kFloatTileToken) +
+                       batches * TileCount(matrix) * counts.tile_rest;
+    }
+    kernels.push_back(work);
   }
 
   const StepShape& step_;
   const DieInfo& die_;
+  const Arithmetic arithmetic_;
   const double rows_;
 };
 

@@ -14,14 +14,15 @@ void StageEmbeddings(const Tensor& table, float scale, absl::Span<const Token> t
   constexpr int64_t kFloatsPerThread = int64_t{1} << 18;
   constexpr int64_t kMostThreads = 8;
   const auto count = static_cast<int64_t>(tokens.size());
-  InParallel(count, std::min(count * table.cols / kFloatsPerThread, kMostThreads), [&](int64_t begin, int64_t end) {
-    std::vector<uint8_t> scratch(table.row_bytes());
-    for (int64_t i = begin; i < end; ++i) {
-      float* row = out + i * table.cols;
-      DequantizeRow(table.type, table.row(tokens[i], scratch.data()), table.cols, row);
-      if (scale != 1) std::for_each(row, row + table.cols, [scale](float& x) { x *= scale; });
-    }
-  });
+  InParallel(count, std::min(count * table.cols / kFloatsPerThread, kMostThreads),
+             [&](int64_t begin, int64_t end) {
+               std::vector<uint8_t> scratch(table.row_bytes());
+               for (int64_t i = begin; i < end; ++i) {
+                 float* row = out + i * table.cols;
+                 DequantizeRow(table.type, table.row(tokens[i], scratch.data()), table.cols, row);
+                 if (scale != 1) std::for_each(row, row + table.cols, [scale](float& x) { x *= scale; });
+               }
+             });
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "runtime/plan/planner.h"
 
 #include <algorithm>
-#include <set>
 #include <tuple>
 #include <utility>
 
@@ -303,15 +302,6 @@ absl::Status CheckKernels(const ModelSpec& spec, const Machine& machine) {
   whole.stage_layers = {static_cast<int>(spec.layers.size())};
   const Capacity least = {/*context=*/1, /*sequences=*/1, /*chunk=*/1};
   const std::vector<Program> programs = Lower(spec, Placement(spec, whole), least, *machine.footprint);
-  std::set<std::string> missing;
-  for (const Op& op : programs[0].decode) {
-    for (const char* name : machine.footprint->MissingMechanisms(op)) missing.insert(name);
-  }
-  if (!missing.empty()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("this ", spec.architecture, " model needs what the kernels of ", machine.dies[0].name,
-                     " lack: ", absl::StrJoin(missing, ", "), "; run it with ", Option("dies"), " cpu:2"));
-  }
   for (const Op& op : programs[0].decode) {
     const char* unmet = machine.footprint->UnmetRequirement(op);
     if (unmet == nullptr) continue;
@@ -339,10 +329,6 @@ absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, RunConfig config, co
         absl::StrCat(Option("draft"), " ", std::string(ToString(draft)), " (", reason, ")"));
     return plan;
   };
-  if (config.dies.kind != DieKind::kCpu) {
-    return plan_with(Draft::kOff, absl::StrCat("drafts have not been measured on GPUs; try ", Option("draft"),
-                                               spec.mtp ? " mtp" : " lookup"));
-  }
   // Drafts get only the memory that is left over.
   ASSIGN_OR_RETURN(Plan plain, plan_with(Draft::kOff, "drafts would need more memory"));
   const auto costs_nothing = [&](const absl::StatusOr<Plan>& plan) {

@@ -57,10 +57,19 @@ absl::Status WarmUp(DieGroup& dies, const Capacity& capacity, const Hooks& hooks
 
   const int batch = capacity.decode_rows();
   const int most_rows = std::min({capacity.step_rows(), kMaxBatchRows, batch * capacity.context});
-  StepPlan steps[] = {TrialStep(batch, most_rows), TrialStep(batch, batch), TrialStep(1, 1)};
-  steps[0].outputs.resize(1);  // So that it is no decode step, even if its runs are single rows.
+  // Its one output makes it no decode step, even if its runs are single rows.
+  const auto with_runs = [&](int rows) {
+    StepPlan step = TrialStep(std::min(batch, rows), rows);
+    step.outputs.resize(1);
+    return step;
+  };
+  const StepPlan steps[] = {with_runs(most_rows), TrialStep(batch, batch), TrialStep(1, 1)};
   RETURN_IF_ERROR(dies.OnAllDies([&](Executor& die) {
-    for (const StepPlan& step : steps) RETURN_IF_ERROR(die.Rehearse(step));
+    // Steps of different sizes take different kernels.
+    for (int rows = most_rows; rows > 0; --rows) {
+      if (rows > 1) RETURN_IF_ERROR(die.Rehearse(with_runs(rows)));
+      if (rows <= batch) RETURN_IF_ERROR(die.Rehearse(TrialStep(rows, rows)));
+    }
     if (capacity.drafts) RETURN_IF_ERROR(die.RehearseHead());
     return hooks.kernels_run ? Tune(die) : absl::OkStatus();
   }));

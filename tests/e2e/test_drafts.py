@@ -122,17 +122,15 @@ def test_bench_times_verifying_and_rounds(tandem: Tandem, plain: Path, with_mtp:
     assert "leave --draft off out" in tandem("bench", plain, "--verify", 2, "--draft", "off", status=2).stderr
 
 
-def test_plan_counts_the_block_and_leaves_gpus_without_drafts(
-    tandem: Tandem, tiny_model: Callable[..., Path], tmp_path: Path
-) -> None:
+def test_plan_counts_the_block(tandem: Tandem, tiny_model: Callable[..., Path], tmp_path: Path) -> None:
     plain, with_mtp = tiny_model("qwen35moe", **SMALL | {"layers": 12}), tmp_path / "m.gguf"
     tandem("synth", with_mtp, "--like", plain, "--mtp", "--type", "F32")
 
     def plan(*flags: object) -> Any:
         return json.loads(tandem("plan", with_mtp, "--scheme", "single", "--json", "-", *flags).stdout)
 
-    off, lookup, mtp = (plan("--profile", "k80", "--draft", name) for name in ["auto", "lookup", "mtp"])
-    assert off["config"]["draft"] == "off"
+    off, lookup, mtp = (plan("--profile", "k80", "--draft", name) for name in ["off", "lookup", "mtp"])
+    assert plan("--profile", "k80")["config"]["draft"] == "mtp"
     assert "verify" not in off["predictions"][0]
     block = sum(tensor.nbytes for tensor in block_of(with_mtp, 12).values())
     assert off["dies"][0]["weights_bytes"] == lookup["dies"][0]["weights_bytes"]

@@ -136,6 +136,8 @@ def test_the_load_script_prints_a_rate_for_each_count(server: Server) -> None:
     ).stdout
     assert [line.split()[0] for line in lines.splitlines()[2:]] == ["1", "8"]
     assert server.metric("generated_tokens_total") - before == 2 * 9 * 20
+    flags = ["--url", server.url, "--tokens", 20, "--rounds", 1, "--clients", 2, "--constrained"]
+    assert run(sys.executable, SCRIPTS / "load.py", *flags).stdout.splitlines()[2].split()[0] == "2"
 
 
 @pytest.mark.parametrize("requests", [60, pytest.param(2000, marks=pytest.mark.full)])

@@ -59,12 +59,17 @@ def with_config(source, target, change):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_scheme_matches_transformers(tandem, folder, expected, name):
-    assert_exact(tandem, folder(name), IDS, "cpu:2", expected(name))
+def test_every_scheme_matches_transformers(tandem, folder, expected, dies, name):
+    assert_exact(tandem, folder(name), IDS, dies, expected(name))
+    for scheme in ["layer", "stream --stream-share 0.4"]:
+        flags = ["--dies", dies, "--scheme", *scheme.split(), "--prefill", 45, "--chunk", 20]
+        assert error(tandem, folder(name), expected(name), *flags) <= EXACT_TOLERANCE, flags
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_uneven_shares_match_transformers(tandem, folder, expected, name):
     for flags in [
-        "cpu:2 --scheme layer",
         "cpu:6 --scheme layer",
-        "cpu:2 --scheme stream --stream-share 0.4",
         "cpu:2 --scheme stream --stream-share 0.4 --layer-split 2,1",
         "cpu:4 --scheme tp --tp-size 2 --layer-split 2,1",
         "cpu:8 --scheme tp --tp-size 8",  # Some dies have no heads, or no channels.
@@ -127,7 +132,7 @@ def test_converted_and_planned(tandem, folder, converted, expected, tmp_path, na
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4_experts", "gemma4_small", "gpt-oss"])
-def test_llama_cpp_reads_a_converted_file_alike(tandem, llama_cpp, tmp_path, name):
+def test_llama_cpp_reads_a_converted_file_alike(tandem, llama_cpp, tmp_path, dies, name):
     """The settings are ones that llama.cpp follows. Its GELU is a table of halves, so Gemma is only near."""
     options = {
         "gemma3": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
@@ -146,7 +151,10 @@ def test_llama_cpp_reads_a_converted_file_alike(tandem, llama_cpp, tmp_path, nam
     assert error(tandem, model, exact[:70]) <= EXACT_TOLERANCE
     ours, theirs = (
         np.median(kl_divergence(exact, fast))
-        for fast in [tandem.logits(model, ids, *TP), llama_cpp.logits(model, ids, exact=False)]
+        for fast in [
+            tandem.logits(model, ids, "--dies", dies, "--scheme", "tp"),
+            llama_cpp.logits(model, ids, exact=False),
+        ]
     )
     print(f"KL {ours:.3g}, llama.cpp's {theirs:.3g}")
     assert ours <= FAST_KL_RATIO * theirs
@@ -234,17 +242,14 @@ def test_ollamas_files(tandem, converted, expected, tmp_path):
     np.testing.assert_array_equal(tandem.logits(small.save(tmp_path / "1b"), IDS[:4], *TP), uncapped)
 
 
-@pytest.mark.parametrize(
-    ("name", "mechanisms"),
-    [
-        ("gemma3", ["GELU", "a sliding window", "norms on a block's output"]),
-        ("gemma4_small", ["a KV cache that layers share", "a cap on the logits"]),
-        ("gpt-oss", ["attention sinks", "biases in experts", "a clamped SwiGLU"]),
-    ],
-)
-def test_a_gpu_names_what_it_lacks(tandem, folder, name, mechanisms):
-    errors = refusal(tandem, folder(name) / "config.json", "--profile", "k80")
-    assert [text for text in [*mechanisms, "--dies cpu:2"] if text not in errors] == []
+def test_heads_that_are_too_long_for_a_card_are_named(tandem, folder, tmp_path):
+    def lengthen(config):
+        del config["per_layer_config"]
+        config |= {"global_head_dim": 512, "num_global_key_value_heads": 1}
+
+    model = with_config(folder("gemma4"), tmp_path / "long", lengthen) / "config.json"
+    errors = refusal(tandem, model, "--profile", "k80")
+    assert [text for text in ["up to 256", "--dies cpu:2"] if text not in errors] == []
 
 
 def test_a_plan_counts_the_second_embedding(tandem, folder, tmp_path):

@@ -122,7 +122,8 @@ class BatchTest : public OpTest {
       float largest = 0;
       for (const float value : single) largest = std::max(largest, std::abs(value));
       const bool rounds = !all_f32_ && NewestArchitectureWanted() >= 75;
-      const bool by_tiles = GetParam().cuda && fast() && sequences > (rounds ? cuda::kFewRows : cuda::kFewExpertRows);
+      const bool by_tiles =
+          GetParam().cuda && fast() && sequences > (rounds ? cuda::kFewRows : cuda::kFewFloatRows);
       const float bound = by_tiles ? (rounds ? kTensorCoreBound : kFloatBound) * largest : 0;
       const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
       if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
@@ -163,7 +164,7 @@ TEST_P(BatchTest, ARowThatIsNotANumberStaysSoAndSpoilsNoOther) {
   if (!GetParam().cuda) GTEST_SKIP() << "it is about the rounding for tensor cores";
   constexpr int kRows = 32;
   constexpr int kCols = 256;
-  constexpr int kSequences = cuda::kFewFloatRows + 1;
+  constexpr int kSequences = cuda::kFewDenseFloatRows + 1;
   BeginCase("SwiGLU, whose arithmetic makes the device's own NaN");
   Floats gate = random().Bell(size_t{kSequences} * kCols);
   gate[kCols + 7] = NAN;

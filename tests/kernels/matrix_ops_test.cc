@@ -273,11 +273,13 @@ TEST_P(MatrixOpTest, ProjectManyRows) {
     const auto weights = [&](size_t turn, int rows) {
       return &RandomWeights(kDTypes[(first + turn) % std::size(kDTypes)].type, rows, 256);
     };
-    const ProjectCase c = {{weights(0, 1030), weights(5, 40)}, kKinds[first % 4], first % 3 != 0, first % 2 == 0};
+    const ProjectCase c = {
+        {weights(0, 1030), weights(5, 40)}, kKinds[first % 4], first % 3 != 0, first % 2 == 0};
     CheckProject(c, Batch::Prefill(385));
   }
   for (const int rows : {17, 49, 100})
-    CheckProject({{&RandomWeights(DType::kQ3_K, 9000, 1024)}, Input::kRmsNorm, true, true}, Batch::Prefill(rows));
+    CheckProject({{&RandomWeights(DType::kQ3_K, 9000, 1024)}, Input::kRmsNorm, true, true},
+                 Batch::Prefill(rows));
 }
 
 // Halves reach neither so high nor so low.
@@ -285,7 +287,8 @@ TEST_P(MatrixOpTest, ProjectHugeAndTinyInputsSideBySide) {
   for (const int rows : {4, 9, 390}) {
     for (const bool accumulate : {false, true}) {
       const Weights& weights = RandomWeights(DType::kQ4_K, rows > 100 ? 1024 : 50, 256);
-      CheckProject({{&weights}, Input::kPlain, accumulate, accumulate, 32, {1e6F, 1, 1e-7F, 3e4F, 0}}, Batch::Prefill(rows));
+      CheckProject({{&weights}, Input::kPlain, accumulate, accumulate, 32, {1e6F, 1, 1e-7F, 3e4F, 0}},
+                   Batch::Prefill(rows));
     }
   }
 }

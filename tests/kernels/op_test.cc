@@ -53,7 +53,8 @@ absl::StatusOr<Backends> Create(const Device& device) {
     options.math = device.math;
     options.newest_architecture = NewestArchitectureWanted();
     // The rule of thumb, every shape, and one that lets the next kernel start early.
-    const int last = options.newest_architecture < 90 ? cuda::kMatVecShapes : cuda::kOverlappedMatVecShapes + 1;
+    const int last =
+        options.newest_architecture < 90 ? cuda::kMatVecShapes : cuda::kOverlappedMatVecShapes + 1;
     for (int choice = 0; choice <= last; ++choice) {
       options.launch_choice = choice;
       ASSIGN_OR_RETURN(Backends made, CreateCudaBackends(options));

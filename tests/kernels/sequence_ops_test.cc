@@ -208,7 +208,8 @@ class SequenceOpTest : public OpTest {
   }
 
   // The state and the history start as NaN.
-  void CheckDelta(int key_heads, int value_heads, int head_dim, int taps, const std::vector<Batch>& batches, float value_size = 1) {
+  void CheckDelta(int key_heads, int value_heads, int head_dim, int taps, const std::vector<Batch>& batches,
+                  float value_size = 1) {
     BeginCase(
         absl::StrFormat("%d key and %d value heads of %d, %d taps", key_heads, value_heads, head_dim, taps));
     DeltaOp host = {key_heads, value_heads, head_dim, taps, 1e-6F};
@@ -233,7 +234,8 @@ class SequenceOpTest : public OpTest {
     constexpr double kTolerance = 5e-5;
     for (const Batch& batch : batches) {
       Floats qkv = random().Bell(batch.size() * channels);
-      for (size_t i = 0; i < qkv.size(); ++i) qkv[i] *= i % channels >= size_t{2} * key_heads * head_dim ? value_size : 1;
+      for (size_t i = 0; i < qkv.size(); ++i)
+        qkv[i] *= i % channels >= size_t{2} * key_heads * head_dim ? value_size : 1;
       Floats alpha = random().Bell(batch.size() * value_heads);
       const Floats beta = random().Bell(alpha.size(), 2);
       if (batch.size() > 3) alpha[alpha.size() / 2] = 100;  // A naive softplus overflows.
@@ -288,9 +290,12 @@ TEST_P(SequenceOpTest, AttentionAtDepth) {
 TEST_P(SequenceOpTest, AttentionOverLongRuns) {
   if (!GetParam().cuda) GTEST_SKIP() << "it is about how a GPU shares out the work";
   for (const int window : {0, 100}) {
-    CheckAttention({7, 128, 4, 0, 64, false, false, false, window}, DType::kF16, 400, 400, {Batch::Prefill(150, 230, 1)});
-    CheckAttention({8, 256, 8, 0, 32, false, true, false, window}, DType::kF16, 400, 400, {Batch::Prefill(90, 45)});
-    CheckAttention({140, 40, 1, 0, 8, false, false, false, window}, DType::kF16, 200, 200, {Batch::Prefill(33, 150)});
+    CheckAttention({7, 128, 4, 0, 64, false, false, false, window}, DType::kF16, 400, 400,
+                   {Batch::Prefill(150, 230, 1)});
+    CheckAttention({8, 256, 8, 0, 32, false, true, false, window}, DType::kF16, 400, 400,
+                   {Batch::Prefill(90, 45)});
+    CheckAttention({140, 40, 1, 0, 8, false, false, false, window}, DType::kF16, 200, 200,
+                   {Batch::Prefill(33, 150)});
   }
 }
 
@@ -299,7 +304,8 @@ TEST_P(SequenceOpTest, AttentionWithinAWindow) {
     CheckAttention({4, 32, 3, 2, 16, false, false, true, window}, DType::kF32, 84, 0, Conversation());
     CheckAttention({4, 64, 3, 2, 16, false, false, false, window}, DType::kF16, 84, 0, Conversation());
   }
-  if (!GetParam().cuda) CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
+  if (!GetParam().cuda)
+    CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
   // The windows of one run start in different spans, in short steps and long ones.
   CheckAttention({2, 32, 1, 0, 16, false, false, true, 300}, DType::kF32, 1100, 1100,
                  {Batch::Prefill(12, 550), Batch::Prefill(40, 790, 1), Batch::Decode({299, 1031, 555})});
@@ -329,7 +335,8 @@ TEST_P(SequenceOpTest, DeltaThroughPrefillAndDecode) {
 
 // Halves reach neither so high nor so low.
 TEST_P(SequenceOpTest, DeltaOfHugeAndTinyValues) {
-  for (const float size : {1e6F, 1e-7F}) CheckDelta(1, 2, 64, 4, {Batch::Prefill(50), Batch::Prefill(40, 50), Batch::Decode({0, 0, 90})}, size);
+  for (const float size : {1e6F, 1e-7F})
+    CheckDelta(1, 2, 64, 4, {Batch::Prefill(50), Batch::Prefill(40, 50), Batch::Decode({0, 0, 90})}, size);
 }
 
 TEST_P(SequenceOpTest, DeltaOverALongChunk) {

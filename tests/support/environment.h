@@ -21,7 +21,8 @@ inline bool SlowTestsWanted() { return Environment("TANDEM_TEST_FULL") == "1"; }
 
 // TANDEM_TEST_KERNELS is a value of --kernels.
 inline int NewestArchitectureWanted() {
-  const std::map<std::string, int> known = {{"", 255}, {"auto", 255}, {"kepler", 37}, {"volta", 70}, {"turing", 75}};
+  const std::map<std::string, int> known = {
+      {"", 255}, {"auto", 255}, {"kepler", 37}, {"volta", 70}, {"turing", 75}};
   return known.at(Environment("TANDEM_TEST_KERNELS"));
 }
 

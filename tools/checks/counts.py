@@ -8,9 +8,10 @@ import argparse
 import difflib
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from machine_code import ARCHITECTURE, ROOT, SLAB_WEIGHTS, jumps_back, loops_of, type_names
+from machine_code import ARCHITECTURE, ROOT, SLAB_WEIGHTS, is_marker, jumps_back, loops_of, type_names
 from sass import Instruction, Kernel, read_object
 
 HEADER = ROOT / "kernels" / "cuda" / "kepler_counts.h"
@@ -29,10 +30,10 @@ namespace tandem::cuda {{
 // clang-format off
 struct TypeCounts {{
   DType type;
-  int multiply;     // A slab in the matvec's loop.
-  int expand;       // A slab to floats, in prefill.
-  int expert_slab;  // A slab times 16 tokens, in prefill's experts.
-  int expert_warp;  // The rest of that kernel.
+  int multiply[3];  // A slab in the matvec's loop, for one, two and four rows.
+  int expand;       // A slab to floats, for cuBLAS.
+  int tile_slab;    // The unpacking of a slab, in a product by tiles.
+  int tile_rest;    // What that kernel does outside its hot loop, for each tile.
 }};
 inline constexpr TypeCounts kTypeCounts[] = {{
 {types}
@@ -104,26 +105,35 @@ def float_type(loop: list[Instruction]) -> str:
     return "F16" if any(instruction.opcode == "F2F.F32.F16" for instruction in loop) else "BF16"
 
 
-def slab_lengths(matvec: Kernel) -> list[tuple[str, int]]:
+def slab_lengths(kernels: list[Kernel], rows: int) -> list[tuple[str, int]]:
     """Packed types mark their loops. Those of the float types take a quarter of a slab in a turn."""
+    matvec = find(kernels, f"matvec::Kernel<{rows}>")
     found = [(loop.type, round(loop.per_weight * SLAB_WEIGHTS)) for loop in loops_of(matvec)]
     for loop in split_at_loops(matvec)[:-1]:
-        if 4 * number_of("FFMA", loop) == SLAB_WEIGHTS:
+        if 4 * number_of("FFMA", loop) == rows * SLAB_WEIGHTS and not any(map(is_marker, loop)):
             found.append((float_type(loop), 4 * len(loop)))
     return found
 
 
-def type_rows(kernels: list[Kernel]) -> dict[str, list[int]]:
-    slabs = slab_lengths(find(kernels, "matvec::Kernel"))
-    rows = {}
+def tile_lengths(kernel: Kernel) -> list[int]:
+    """The hot loop unpacks two slabs in eight turns, each of which takes 34 instructions for a token."""
+    hot = max(split_at_loops(kernel), key=lambda loop: number_of("FFMA", loop))
+    if not 16 * 32 <= number_of("FFMA", hot) <= 16 * 32 + 2 * SLAB_WEIGHTS:
+        raise SystemExit(f"error: the hot loop of {kernel.name} is not as it was; {REMEDY}")
+    return [(len(hot) - 16 * 34) // 2, (len(kernel.code) - len(hot)) // 2]
+
+
+def type_rows(kernels: list[Kernel]) -> dict[str, list[object]]:
+    slabs = [slab for rows in (1, 2, 4) for slab in slab_lengths(kernels, rows)]
+    rows: dict[str, list[object]] = {}
     for name in type_names().values():
         multiply = [length for type_name, length in slabs if type_name == name]
-        if len(multiply) != 1:
-            raise SystemExit(f"error: the matvec has {len(multiply)} loops for {name}; {REMEDY}")
+        if len(multiply) != 3:
+            raise SystemExit(f"error: the three matvecs have {len(multiply)} loops for {name}; {REMEDY}")
         rows[f"DType::k{name}"] = [
-            *multiply,
-            *lengths(find(kernels, f"Expand<*<{name}>>")),
-            *lengths(find(kernels, f"Multiply<*<{name}>, FloatUnit>"), ("FFMA", 16 * SLAB_WEIGHTS)),
+            "{" + ", ".join(map(str, multiply)) + "}",
+            *lengths(find(kernels, f"Expand<*<{name}>, false>")),
+            *tile_lengths(find(kernels, f"tiles::Multiply<*<{name}>, FloatUnit>")),
         ]
     return rows
 
@@ -131,25 +141,28 @@ def type_rows(kernels: list[Kernel]) -> dict[str, list[int]]:
 def attend_rows(kernels: list[Kernel]) -> dict[str, list[int]]:
     """Each of 8 queries and 4 keys takes a multiply-add for its score and one for its value."""
     return {
-        str(dims): lengths(find(kernels, f"Attend<{CACHE}, {dims}>"), ("FFMA", 8 * 4 * 2 * dims))
+        str(dims): lengths(
+            find(kernels, f"attention::AttendInFloats<{CACHE}, {dims}>"), ("FFMA", 8 * 4 * 2 * dims)
+        )
         for dims in (2, 4, 8)
     }
 
 
 def constants(kernels: list[Kernel]) -> dict[str, int]:
-    # A token passes three times over a lane's 16 floats of state. Its norms are three sums over the warp.
-    token, norms, chunk, _ = lengths(find(kernels, "Prefill"), ("FFMA", 3 * 16), ("SHFL", 3 * 5), ("BAR", 3))
+    # A token passes three times over a lane's 32 floats of state. The other loop saves the history.
+    token, chunk, _, _ = lengths(find(kernels, "delta::Recur"), ("FFMA", 3 * 32), ("BAR", 2), ("ST", 1))
     return {
-        "kPrepareHead": sum(lengths(find(kernels, f"Prepare<{CACHE}>"))),
-        "kJoinWarp": sum(lengths(find(kernels, "Join"), ("MUFU", 8))),  # With one turn, of eight splits.
-        "kDeltaDecodeWarp": sum(lengths(find(kernels, "Decode"))),
+        "kPrepareHead": sum(lengths(find(kernels, f"attention::Prepare<{CACHE}, 256>"))),
+        # With one turn, of eight splits.
+        "kJoinWarp": sum(lengths(find(kernels, "attention::Join"), ("MUFU", 8))),
+        "kDeltaDecodeWarp": sum(lengths(find(kernels, "delta::Decode"))),
+        "kDeltaConvolve": len(find(kernels, "delta::Convolve").code),
         "kDeltaChunk": chunk,
-        "kDeltaNorms": norms,
         "kDeltaToken": token,
     }
 
 
-def table(rows: dict[str, list[int]]) -> str:
+def table(rows: Mapping[str, Sequence[object]]) -> str:
     return "\n".join(f"    {{{key}, {', '.join(map(str, counts))}}}," for key, counts in rows.items())
 
 

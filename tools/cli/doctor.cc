@@ -67,10 +67,11 @@ class DoctorCommand final : public Command {
                      doctor::Examine(ReadFactsInTime(), *OpenSensors(), config_, show));
 
     const std::string dies = examination.selection.kind ? ToString(examination.selection) : "no die";
-    const std::string where =
-        absl::StrCat("kernels checked on ", dies,
-                     examination.selection.kind == DieKind::kPartition ? ", a partition of one GPU" : "",
-                     config_.kernels != KernelSet::kAuto ? " with --kernels " + std::string(ToString(config_.kernels)) : "");
+    const std::string where = absl::StrCat(
+        "kernels checked on ", dies,
+        examination.selection.kind == DieKind::kPartition ? ", a partition of one GPU" : "",
+        config_.kernels != KernelSet::kAuto ? " with --kernels " + std::string(ToString(config_.kernels))
+                                            : "");
     nlohmann::ordered_json report = StartReport("tandem.doctor", where, examination.dies);
     int counts[4] = {};
     std::string first_failure;

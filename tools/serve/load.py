@@ -119,7 +119,9 @@ def main() -> None:
     print("clients  decode tok/s  (least to most)  overall tok/s")
     for clients in options.clients:
         prompts = [[(1000 + 37 * client) % meta["n_vocab"]] for client in range(clients)]
-        rounds = [measure(options.url, prompts, options.tokens, fields) for _ in range(options.rounds + 1)][1:]
+        rounds = [measure(options.url, prompts, options.tokens, fields) for _ in range(options.rounds + 1)][
+            1:
+        ]
         decode, overall = zip(*rounds, strict=True)
         spread = f"({min(decode):.1f} to {max(decode):.1f})"
         print(

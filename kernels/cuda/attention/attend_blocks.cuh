@@ -1,6 +1,7 @@
 // Attention for a long run, on tensor cores, in the manner of FlashAttention-2 (arXiv 2307.08691).
 //
-// Work:    a block takes 128 or 256 queries that share a KV head, and one split of their keys. A warp keeps its
+// Work:    a block takes 128 or 256 queries that share a KV head, and one split of their keys. A warp keeps
+// its
 //          queries and its sums in registers.
 // Traffic: keys and values pass through shared memory, 32 at a time, while the 32 before are multiplied.
 #pragma once
@@ -25,7 +26,8 @@ struct BlockShape {
 
 // A whole block calls this. Zeros take the place of absent keys and dimensions.
 template <int kDim, typename Cache>
-TANDEM_DEVICE void StageKeys(const AttentionOp& op, size_t page, int kv_head, int first, int end, uint4* stage) {
+TANDEM_DEVICE void StageKeys(const AttentionOp& op, size_t page, int kv_head, int first, int end,
+                             uint4* stage) {
   using Shape = BlockShape<kDim>;
   constexpr int kPassRows = Shape::kWarps * kWarp / Shape::kRowChunks;
   const int chunk = static_cast<int>(threadIdx.x % Shape::kRowChunks);
@@ -63,14 +65,18 @@ struct WarpQueries {
     for (int row = 0; row < kRows; ++row) {
       const size_t query = group.Query(problem, Index(first, row));
       divisors[row] = __ldcg(problem.scratch.divisors + query);
-      sources[row] = reinterpret_cast<const uint32_t*>(problem.scratch.queries) + query * (problem.op.head_dim / 2) + LaneId() % 4;
+      sources[row] = reinterpret_cast<const uint32_t*>(problem.scratch.queries) +
+                     query * (problem.op.head_dim / 2) + LaneId() % 4;
     }
-    const auto load = [&](int row, int dim) { return dim < problem.op.head_dim ? __ldca(sources[row] + dim / 2) : 0; };
+    const auto load = [&](int row, int dim) {
+      return dim < problem.op.head_dim ? __ldca(sources[row] + dim / 2) : 0;
+    };
 #pragma unroll
     for (int i = 0; i < kTiles * kDim / 16; ++i) {
       const int row = i % kTiles * 2;
       const int dim = i / kTiles * 16;
-      queries[i % kTiles][i / kTiles] = {load(row, dim), load(row + 1, dim), load(row, dim + 8), load(row + 1, dim + 8)};
+      queries[i % kTiles][i / kTiles] = {load(row, dim), load(row + 1, dim), load(row, dim + 8),
+                                         load(row + 1, dim + 8)};
     }
   }
 
@@ -80,7 +86,8 @@ struct WarpQueries {
     for (int step = 0; step < kDim / 16; ++step) {
 #pragma unroll
       for (int key = 0; key < Shape::kKeys; key += 16) {
-        const uint4 four = LoadMatrices<false>(keys + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
+        const uint4 four =
+            LoadMatrices<false>(keys + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           MultiplyHalves(scores[tile][key / 8], queries[tile][step], {four.x, four.y});
@@ -112,12 +119,15 @@ struct WarpQueries {
       shrinks[row] = Exp2(softmaxes[row].top - top);
       shrinks_any |= top != softmaxes[row].top;
       float total = softmaxes[row].total * shrinks[row];
-      ForEachScore(scores, row, [&](float& score, int /*key*/) { total += score = Exp2(fmaf(score, divisors[row], -top)); });
+      ForEachScore(scores, row, [&](float& score, int /*key*/) {
+        total += score = Exp2(fmaf(score, divisors[row], -top));
+      });
       softmaxes[row] = {top, total};
     }
     if (!__any_sync(kAllLanes, shrinks_any)) return;
 #pragma unroll
-    for (int i = 0; i < kTiles * kDim / 2; ++i) sums[i / 4 % kTiles][i / 4 / kTiles][i % 4] *= shrinks[i / 2 % kRows];
+    for (int i = 0; i < kTiles * kDim / 2; ++i)
+      sums[i / 4 % kTiles][i / 4 / kTiles][i % 4] *= shrinks[i / 2 % kRows];
   }
 
   TANDEM_DEVICE void Add(const uint4* values, const Scores& weights) {
@@ -134,7 +144,8 @@ struct WarpQueries {
       }
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) {
-        const uint4 four = LoadMatrices<true>(values + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
+        const uint4 four =
+            LoadMatrices<true>(values + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           MultiplyHalves(sums[tile][2 * step], halves[tile], {four.x, four.y});
@@ -175,7 +186,8 @@ TANDEM_DEVICE void AttendRun(const Problem& problem) {
   const int split = static_cast<int>(blockIdx.x) % problem.splits;
   const QueryGroup group(problem, 0, kv_head);
   // The last queries have the most keys, so they start first.
-  const int block_first = (CeilDiv(group.count, Shape::kQueries) - 1 - static_cast<int>(blockIdx.y)) * Shape::kQueries;
+  const int block_first =
+      (CeilDiv(group.count, Shape::kQueries) - 1 - static_cast<int>(blockIdx.y)) * Shape::kQueries;
   const KeySpan keys = problem.Keys(0);
   if (block_first < 0 || keys.Begin(split) >= keys.end) return;
   const RowInfo run = problem.row_info[0];

@@ -39,14 +39,15 @@ struct WarpTask {
 // `count` positions from `first` on, which lie in one page.
 template <typename Cache>
 TANDEM_DEVICE void PrefetchKeys(const Cache& rows, int first, int count) {
-  const auto bytes = static_cast<const char*>(rows.Address(1, 0)) - static_cast<const char*>(rows.Address(0, 0));
+  const auto bytes =
+      static_cast<const char*>(rows.Address(1, 0)) - static_cast<const char*>(rows.Address(0, 0));
   PrefetchToL2(rows.Address(first, 0), static_cast<int>(bytes) * count);
 }
 
 // A lane has kDims dimensions of every query, and four lanes keep each query's softmax.
 constexpr int kFloatKeys = kWarp / kQueries;  // Per iteration, which gives each lane one score.
 template <typename Cache, int kDims>
-__global__ void __launch_bounds__(kWarps* kWarp) AttendInFloats(Problem problem) {
+__global__ void __launch_bounds__(kWarps* kWarp, 2) AttendInFloats(Problem problem) {
   using CacheSlice = typename Cache::template Loaded<kDims>;
   constexpr int kKeys = kFloatKeys;
   __shared__ float4 shared_weights[kWarps][kQueries];
@@ -67,7 +68,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) AttendInFloats(Problem problem)
   const auto rows_of = [&](std::byte* cache, size_t page) { return Cache(op, cache + page, task.kv_head); };
   size_t page = PageOffset(op, task.sequence, begin);
   if (problem.prefetches && lane < 2)
-    PrefetchKeys(rows_of(lane == 0 ? op.k_cache : op.v_cache, page), begin, min(2 * kKeys, kPageTokens - begin % kPageTokens));
+    PrefetchKeys(rows_of(lane == 0 ? op.k_cache : op.v_cache, page), begin,
+                 min(2 * kKeys, kPageTokens - begin % kPageTokens));
   const float* sources[kQueries];
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) {
@@ -152,7 +154,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) AttendInFloats(Problem problem)
     Slice<float, kDims> slice;
 #pragma unroll
     for (int d = 0; d < kDims; ++d) slice.elements[d] = sums[q][d];
-    if (task.first + q < task.group.count && has_dims) problem.Store(query, task.split, first_dim, slice, factor, problem.GateLogits<kDims>(query, first_dim));
+    if (task.first + q < task.group.count && has_dims)
+      problem.Store(query, task.split, first_dim, slice, factor, problem.GateLogits<kDims>(query, first_dim));
   }
   if (problem.splits == 1) NoteEnd(problem.times);
 }
@@ -174,15 +177,18 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
   size_t page = PageOffset(op, task.sequence, task.begin);
   if (problem.prefetches && LaneId() < 2)
     PrefetchKeys(rows_of(LaneId() == 0 ? op.k_cache : op.v_cache, page), task.begin, kHalfKeys);
-  const int own[2] = {task.group.Query(problem, task.first + 2 * t), task.group.Query(problem, task.first + 2 * t + 1)};
+  const int own[2] = {task.group.Query(problem, task.first + 2 * t),
+                      task.group.Query(problem, task.first + 2 * t + 1)};
   const auto* source = reinterpret_cast<const uint4*>(problem.scratch.queries) +
                        task.group.Query(problem, task.first + g) * (op.head_dim / 8);
   AwaitPrevious();
 
   uint4 queries[kDim / 32];
 #pragma unroll
-  for (int i = 0; i < kDim / 32; ++i) queries[i] = 32 * i + 8 * t < op.head_dim ? __ldcg(source + 4 * i + t) : uint4{};
-  const float divisors[2] = {__ldcg(problem.scratch.divisors + own[0]), __ldcg(problem.scratch.divisors + own[1])};
+  for (int i = 0; i < kDim / 32; ++i)
+    queries[i] = 32 * i + 8 * t < op.head_dim ? __ldcg(source + 4 * i + t) : uint4{};
+  const float divisors[2] = {__ldcg(problem.scratch.divisors + own[0]),
+                             __ldcg(problem.scratch.divisors + own[1])};
   // Past the last key or dimension it reads another, whose weight is 0.
   const auto load = [&](const Cache& rows, int key, int dim) {
     return rows.template Load<8>(min(key, task.end - 1), dim < op.head_dim ? dim : 0);
@@ -191,7 +197,8 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
   const auto load_keys = [&](int first) {
     const Cache rows = rows_of(op.k_cache, page);
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) keys[i % 2][i / 2] = load(rows, first + i % 2 * 8 + g, i / 2 * 32 + 8 * t);
+    for (int i = 0; i < kDim / 16; ++i)
+      keys[i % 2][i / 2] = load(rows, first + i % 2 * 8 + g, i / 2 * 32 + 8 * t);
   };
   float sums[kDim / 16][4] = {};
   Softmax softmaxes[2];
@@ -229,13 +236,15 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
       }
       float top = fmaxf(softmaxes[q].top, fmaxf(scores[0], scores[1]));
 #pragma unroll
-      for (int distance = 4; distance < kWarp; distance *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, distance));
+      for (int distance = 4; distance < kWarp; distance *= 2)
+        top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, distance));
 #pragma unroll
       for (int i = 0; i < 2; ++i) weights[2 * i + q] = visible[i] ? Exp2(scores[i] - top) : 0;
       shrinks[q] = Exp2(softmaxes[q].top - top);
       softmaxes[q] = {top, fmaf(softmaxes[q].total, shrinks[q], weights[q] + weights[2 + q])};
     }
-    const uint2 by_query = {Transposed(PackHalves(weights[0], weights[1])), Transposed(PackHalves(weights[2], weights[3]))};
+    const uint2 by_query = {Transposed(PackHalves(weights[0], weights[1])),
+                            Transposed(PackHalves(weights[2], weights[3]))};
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
       uint32_t pairs[4];  // Dimensions 2 * (i % 4) and the next of the lane's eight, for each of its keys.

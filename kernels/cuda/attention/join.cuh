@@ -25,33 +25,64 @@ TANDEM_DEVICE Partial Joined(const Partial (&parts)[kCount]) {
   return joined;
 }
 
-// x: the query; y: a run of 32 dimensions. The warps share the splits.
-constexpr int kJoinWarps = 16;  // At most.
-constexpr int kAtOnce = 8;      // Splits whose loads are under way together.
-__global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
-  __shared__ float partials[kJoinWarps][3][kWarp];
-  LetNextStart();
-  const AttentionOp& op = problem.op;
-  const size_t query = blockIdx.x;
-  const int dim = min(static_cast<int>(blockIdx.y) * kWarp + LaneId(), op.head_dim - 1);
-  const int splits = problem.Keys(static_cast<int>(blockIdx.x) / op.heads / problem.run_rows).Splits();
-  AwaitPrevious();
-  const float gate_logit = problem.GateLogit(query, dim);  // Its sigmoid would hold up the other loads.
-  Partial joined;
-#pragma unroll 1
-  for (int first = WarpId(); first < splits; first += WarpCount() * kAtOnce) {
+constexpr int kAtOnce = 8;  // Splits whose loads are under way together.
+
+// An element of the result, of the query that is the block's x.
+struct Element {
+  const Problem& problem;
+  int dim;
+  int splits;
+  float gate_logit = 0;  // Its sigmoid would hold up the other loads.
+
+  // Waits for the previous kernel.
+  TANDEM_DEVICE Element(const Problem& problem, int own_dim)
+      : problem(problem),
+        dim(min(own_dim, problem.op.head_dim - 1)),
+        splits(problem.Keys(static_cast<int>(blockIdx.x) / problem.op.heads / problem.run_rows).Splits()) {
+    AwaitPrevious();
+    gate_logit = problem.GateLogit(blockIdx.x, dim);
+  }
+
+  // With up to kAtOnce more splits, `stride` apart.
+  TANDEM_DEVICE Partial Add(Partial earlier, int first, int stride) const {
     Partial parts[kAtOnce + 1];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int split = first + i * WarpCount();
+      const int split = first + i * stride;
       if (split >= splits) continue;
-      const size_t at = query * problem.splits + split;
+      const size_t at = static_cast<size_t>(blockIdx.x) * problem.splits + split;
       const float2 stats = reinterpret_cast<const float2*>(problem.scratch.stats)[at];
-      parts[i] = {stats.x, stats.y, problem.scratch.sums[at * op.head_dim + dim]};
+      parts[i] = {stats.x, stats.y, problem.scratch.sums[at * problem.op.head_dim + dim]};
     }
-    parts[kAtOnce] = joined;
-    joined = Joined(parts);
+    parts[kAtOnce] = earlier;
+    return Joined(parts);
   }
+
+  TANDEM_DEVICE void Store(Partial all) const {
+    const float factor = problem.Normalizer(static_cast<int>(blockIdx.x), {all.top, all.total});
+    problem.op.out[static_cast<size_t>(blockIdx.x) * problem.op.head_dim + dim] =
+        all.sum * factor * problem.Gate(gate_logit);
+    NoteEnd(problem.times);
+  }
+};
+
+// For up to kAtOnce splits: a thread for each dimension.
+__global__ void JoinFew(const Problem problem) {
+  LetNextStart();
+  const Element element(problem, static_cast<int>(threadIdx.x));
+  element.Store(element.Add({}, 0, 1));
+}
+
+// For more: y is a run of 32 dimensions, and the warps share the splits.
+constexpr int kJoinWarps = 16;  // At most.
+__global__ void __launch_bounds__(kJoinWarps* kWarp) Join(const Problem problem) {
+  __shared__ float partials[kJoinWarps][3][kWarp];
+  LetNextStart();
+  const Element element(problem, static_cast<int>(blockIdx.y) * kWarp + LaneId());
+  Partial joined;
+#pragma unroll 1
+  for (int first = WarpId(); first < element.splits; first += WarpCount() * kAtOnce)
+    joined = element.Add(joined, first, WarpCount());
   partials[WarpId()][0][LaneId()] = joined.top;
   partials[WarpId()][1][LaneId()] = joined.total;
   partials[WarpId()][2][LaneId()] = joined.sum;
@@ -63,9 +94,7 @@ __global__ void __launch_bounds__(kJoinWarps* kWarp) Join(Problem problem) {
     if (warp < WarpCount())
       parts[warp] = {partials[warp][0][LaneId()], partials[warp][1][LaneId()], partials[warp][2][LaneId()]};
   }
-  joined = Joined(parts);
-  op.out[query * op.head_dim + dim] = joined.sum * problem.Normalizer(static_cast<int>(query), {joined.top, joined.total}) * problem.Gate(gate_logit);
-  NoteEnd(problem.times);
+  element.Store(Joined(parts));
 }
 
 }  // namespace tandem::cuda::attention

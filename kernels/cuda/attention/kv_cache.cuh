@@ -100,7 +100,8 @@ struct ByteCache {
     TANDEM_DEVICE uint4 Halves() const {
       const uint2 words = reinterpret_cast<const uint2&>(codes);
       const auto pair = [&](uint32_t word, uint32_t bytes) {
-        const uint32_t code = MaskedHalves(__byte_perm(word ^ 0x80808080U, 0, bytes), 0x00FF00FFU, 0x64006400U, 0x64806480U);
+        const uint32_t code =
+            MaskedHalves(__byte_perm(word ^ 0x80808080U, 0, bytes), 0x00FF00FFU, 0x64006400U, 0x64806480U);
         return FmaHalves(code, __half_as_ushort(scale) * 0x10001U, 0);
       };
       return {pair(words.x, 0x1100), pair(words.x, 0x3322), pair(words.y, 0x1100), pair(words.y, 0x3322)};

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp) Prepare(Problem problem)
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) inputs[i] = x[i * kWarp + LaneId()] * scale;
   if (is_query) {
-    float to_score = (op.score_scale > 0 ? op.score_scale : rsqrtf(static_cast<float>(dims))) * static_cast<float>(M_LOG2E);
+    float to_score = (op.score_scale > 0 ? op.score_scale : rsqrtf(static_cast<float>(dims))) *
+                     static_cast<float>(M_LOG2E);
     if (problem.halves) {
       float largest = 0;
 #pragma unroll

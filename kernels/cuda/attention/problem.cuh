@@ -34,19 +34,22 @@ struct Problem {
   const RowInfo* row_info;
   int run_rows;  // Rows that share their keys: all, or one.
   int splits;
-  int key_step;  // Keys that are taken at once.
+  int key_step;  // Keys that are taken at once; a power of two.
   bool halves;   // The queries are.
   bool prefetches;
   OpTimes* times;
 
-  TANDEM_DEVICE int FirstKey(int position) const { return op.window > 0 ? max(0, position + 1 - op.window) : 0; }
+  TANDEM_DEVICE int FirstKey(int position) const {
+    return op.window > 0 ? max(0, position + 1 - op.window) : 0;
+  }
   TANDEM_DEVICE int FirstRead(int position) const { return FirstKey(position) & ~(kKeyAlignment - 1); }
 
   TANDEM_DEVICE KeySpan Keys(int run) const {
     const int position = row_info[run * run_rows].position;
     const int begin = FirstRead(position);
     const int count = position + run_rows - begin;
-    return {begin, begin + count, max(count <= 512 ? 8 : 32, CeilDiv(count, splits)) + key_step - 1 & -key_step};
+    const int even = max(count <= 512 ? 8 : 32, CeilDiv(count, splits));
+    return {begin, begin + count, (even + key_step - 1) & -key_step};
   }
 
   TANDEM_DEVICE float GateLogit(size_t query, int dim) const {

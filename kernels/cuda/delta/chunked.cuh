@@ -1,10 +1,12 @@
 // The gated delta rule for a long run, 16 tokens at once on tensor cores (arXiv 2412.06464).
 //
-// Let the rows of Q, K and V be a chunk's normalised tokens, and M the state. D[i][j] is the decay from token j
-// to token i, and 0 for j > i; G[i] is that from the chunk's start. B has the betas on its diagonal.
+// Let the rows of Q, K and V be a chunk's normalised tokens, and M the state. D[i][j] is the decay from token
+// j to token i, and 0 for j > i; G[i] is that from the chunk's start. B has the betas on its diagonal.
 //     T = D * ((I + B * below the diagonal of K K')^-1 B)      P = D * (Q K')      for all chunks at once
-//     R = T (V - G K M')      O = G Q M' + P R      M = G[15] M + R' diag(D[15]) K      for one after the other
-// Each factor is the sum of two halves, which keeps 22 bits. Q, K, T and P are at most 1; the rest are scaled.
+//     R = T (V - G K M')      O = G Q M' + P R      M = G[15] M + R' diag(D[15]) K      for one after the
+//     other
+// Each factor is the sum of two halves, which keeps 22 bits. Q, K, T and P are at most 1; the rest are
+// scaled.
 #pragma once
 
 #include "kernels/cuda/delta/tokens.cuh"
@@ -22,12 +24,14 @@ struct SplitTile {
       return uint2{high, PackHalves(two[0] - HalfBits(high), two[1] - HalfBits(high >> 16))};
     };
     const uint2 pairs[4] = {split(first), split(first + 2), split(second), split(second + 2)};
-    return {{pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x}, {pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y}};
+    return {{pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x},
+            {pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y}};
   }
 };
 
 // Adds a times b to the sums of its first eight columns, whose operand is in x and y, and of the others.
-TANDEM_DEVICE void MultiplySplit(float (&left)[4], float (&right)[4], const SplitTile& a, const SplitTile& b) {
+TANDEM_DEVICE void MultiplySplit(float (&left)[4], float (&right)[4], const SplitTile& a,
+                                 const SplitTile& b) {
   const auto add = [&](uint4 a_part, uint4 b_part) {
     MultiplyHalves(left, a_part, {b_part.x, b_part.y});
     MultiplyHalves(right, a_part, {b_part.z, b_part.w});
@@ -90,7 +94,9 @@ TANDEM_DEVICE void PrepareChunk(const DeltaOp& op, const DeltaScratch& scratch, 
   constexpr int kKeysAt = kMaxDim / 4;
   const ChunkTask task(op, row_info);
   const int thread = static_cast<int>(threadIdx.x);
-  task.Convolve(op, [&](int t, float result) { reinterpret_cast<float*>(convolved[t])[thread] = t < task.count ? result : 0; });
+  task.Convolve(op, [&](int t, float result) {
+    reinterpret_cast<float*>(convolved[t])[thread] = t < task.count ? result : 0;
+  });
   if (task.value >= 0) return;
   __syncthreads();
 #pragma unroll
@@ -121,13 +127,15 @@ TANDEM_DEVICE void PrepareChunk(const DeltaOp& op, const DeltaScratch& scratch, 
   }
   __syncthreads();
 #pragma unroll 1
-  for (int head = task.head + WarpId() * op.key_heads; head < op.value_heads; head += kConvolveThreads / kWarp * op.key_heads) {
+  for (int head = task.head + WarpId() * op.key_heads; head < op.value_heads;
+       head += kConvolveThreads / kWarp * op.key_heads) {
     Solve(j < task.count ? task.RatesOf(op, j, head) : Rates{1, 0}, products,
           reinterpret_cast<ChunkRates*>(scratch.rates)[blockIdx.y * op.value_heads + head]);
   }
 }
 
-__global__ void __launch_bounds__(kConvolveThreads) PrepareChunks(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+__global__ void __launch_bounds__(kConvolveThreads)
+    PrepareChunks(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
   if constexpr (kHasTensorCores) PrepareChunk(op, scratch, row_info);
 }
 
@@ -169,7 +177,8 @@ struct RowScale {
   float bound = 0;  // Of the row's elements.
   float scale = 1, inverse = 1;
 
-  // Four lanes call this, each with a bound on what it adds. Returns the factor from the old scale to the new.
+  // Four lanes call this, each with a bound on what it adds. Returns the factor from the old scale to the
+  // new.
   TANDEM_DEVICE float Advance(float decay, float added) {
     added = fmaxf(added, __shfl_xor_sync(kAllLanes, added, 1));
     bound = fmaf(decay, bound, fmaxf(added, __shfl_xor_sync(kAllLanes, added, 2)));
@@ -203,7 +212,9 @@ struct StateTile {
       pair[1] = two.y;
     });
     float largest[2] = {};
-    ForEachPair(kMaxDim, 2, [&](const float* pair, int row, int /*at*/) { largest[row] = fmaxf(largest[row], fmaxf(fabsf(pair[0]), fabsf(pair[1]))); });
+    ForEachPair(kMaxDim, 2, [&](const float* pair, int row, int /*at*/) {
+      largest[row] = fmaxf(largest[row], fmaxf(fabsf(pair[0]), fabsf(pair[1])));
+    });
     const float factors[2] = {scales[0].Advance(0, largest[0]), scales[1].Advance(0, largest[1])};
     ForEachPair(kMaxDim, 2, [&](float* pair, int row, int /*at*/) {
       pair[0] *= factors[row];
@@ -217,8 +228,10 @@ struct StateTile {
     });
   }
 
-  static TANDEM_DEVICE SplitTile Load(const KeyPlanes& planes, int own, int step, int first_row, bool transposed) {
-    const uint4* high = planes.chunks + (own ^ 2 * step % 8) + (first_row * KeyPlanes::kRowChunks + step / 4 * 8);
+  static TANDEM_DEVICE SplitTile Load(const KeyPlanes& planes, int own, int step, int first_row,
+                                      bool transposed) {
+    const uint4* high =
+        planes.chunks + (own ^ 2 * step % 8) + (first_row * KeyPlanes::kRowChunks + step / 4 * 8);
     const uint4* low = high + KeyPlanes::kPlaneChunks;
     if (transposed) return {LoadMatrices<true>(high), LoadMatrices<true>(low)};
     return {LoadMatrices<false>(high), LoadMatrices<false>(low)};
@@ -283,7 +296,8 @@ TANDEM_DEVICE void RunChunks(const DeltaOp& op, const DeltaScratch& scratch, Row
   float* out = op.out + head * dims + row;
   LaneInputs next;
   const auto fetch = [&](int chunk) {
-    const uint4* from = reinterpret_cast<const KeyPlanes*>(scratch.keys)[chunk * op.key_heads + head % op.key_heads].chunks;
+    const uint4* from =
+        reinterpret_cast<const KeyPlanes*>(scratch.keys)[chunk * op.key_heads + head % op.key_heads].chunks;
 #pragma unroll
     for (int i = 0; i < 2 * KeyPlanes::kPlaneChunks; i += kTileThreads)
       StartCopy(stages[chunk % 2].chunks + i + threadIdx.x, from + i + threadIdx.x);
@@ -302,13 +316,16 @@ TANDEM_DEVICE void RunChunks(const DeltaOp& op, const DeltaScratch& scratch, Row
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int token = chunk * kChunk + i / 4 * 8 + LaneId() % 4 * 2 + i % 2;
-      if (token < info.run_rows && i / 2 % 2 < rows) out[static_cast<size_t>(token) * pitch + i / 2 % 2 * 8] = results[i / 4][i % 4] * (tile.scales[i / 2 % 2].inverse * q_scale);
+      if (token < info.run_rows && i / 2 % 2 < rows)
+        out[static_cast<size_t>(token) * pitch + i / 2 % 2 * 8] =
+            results[i / 4][i % 4] * (tile.scales[i / 2 % 2].inverse * q_scale);
     }
   }
   tile.Store(state, dims, rows);
 }
 
-__global__ void __launch_bounds__(kTileThreads) RecurInChunks(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+__global__ void __launch_bounds__(kTileThreads)
+    RecurInChunks(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
   if constexpr (kHasTensorCores) RunChunks(op, scratch, row_info[0]);
 }
 

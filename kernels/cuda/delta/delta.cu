@@ -14,7 +14,9 @@ void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
   if (step.single_rows) {
     // Whole heads repeat the least work; parts of them occupy more of a large die.
     const int heads = op.value_heads * step.rows;
-    const int shape = queue.tuning.shape > 0 ? queue.tuning.shape - 1 : (4 * heads <= queue.sms ? 2 : 0);
+    const int shape = queue.tuning.shape > 0
+                          ? queue.tuning.shape - 1
+                          : (4 * heads <= queue.sms ? 2 : (heads <= queue.sms && step.rows > 1 ? 1 : 0));
     const int rows = std::min(op.head_dim, kMaxDim >> shape);
     Launch(queue, Decode, {dim3(op.head_dim / rows, op.value_heads, step.rows), kDecodeThreads}, op,
            step.row_info, rows, queue.tuning.shape > 0 ? queue.tuning.early : shape > 0,
@@ -24,10 +26,15 @@ void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
   Arena arena(step.scratch);
   const DeltaScratch scratch(arena, op, step.rows);
   const int channel_runs = op.key_heads + CeilDiv(op.value_heads * op.head_dim, kConvolveThreads);
-  const bool chunked = queue.arithmetic.tensor_cores && step.rows > kMaxBatchRows && KNOB("CHUNKED", 1);
-  Launch(queue, chunked ? PrepareChunks : Convolve, {dim3(channel_runs, CeilDiv(step.rows, kChunk), starts), kConvolveThreads}, op, scratch, step.row_info);
+  const bool chunked = queue.arithmetic.tensor_cores && step.rows > kMaxBatchRows;
+  Launch(queue, chunked ? PrepareChunks : Convolve,
+         {dim3(channel_runs, CeilDiv(step.rows, kChunk), starts), kConvolveThreads}, op, scratch,
+         step.row_info);
   static_assert(kTileThreads == kRecurThreads);
-  Launch(queue, chunked ? RecurInChunks : Recur, {dim3(CeilDiv(op.head_dim, chunked ? kTileRows : kRecurRows), op.value_heads, starts), kRecurThreads}, op, scratch, step.row_info);
+  Launch(
+      queue, chunked ? RecurInChunks : Recur,
+      {dim3(CeilDiv(op.head_dim, chunked ? kTileRows : kRecurRows), op.value_heads, starts), kRecurThreads},
+      op, scratch, step.row_info);
 }
 
 }  // namespace

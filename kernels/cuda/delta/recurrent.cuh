@@ -1,5 +1,5 @@
-// The gated delta rule token by token, in float32. Single tokens take one kernel and runs take two, with the same
-// bits.
+// The gated delta rule token by token, in float32. Single tokens take one kernel and runs take two, with the
+// same bits.
 //
 // Work:    a block keeps some rows of one head's state in registers, eight lanes to a row. Rows are
 //          independent, so blocks never wait for each other.
@@ -36,7 +36,8 @@ struct StateRow {
 
 // A whole warp calls this. Takes a token's value for each row, and leaves the row's output in its place.
 template <int kRows>
-TANDEM_DEVICE void Update(StateRow (&rows)[kRows], Rates rates, Norms norms, const float4* convolved, float (&values)[kRows]) {
+TANDEM_DEVICE void Update(StateRow (&rows)[kRows], Rates rates, Norms norms, const float4* convolved,
+                          float (&values)[kRows]) {
   float4 keys[kFours];
   float with_k[kRows] = {};
   float with_q[kRows] = {};
@@ -57,12 +58,13 @@ TANDEM_DEVICE void Update(StateRow (&rows)[kRows], Rates rates, Norms norms, con
   }
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const float step = fmaf(-rates.decay * norms.k_scale, with_k[row], values[row]) * (rates.beta * norms.k_scale);
+    const float step =
+        fmaf(-rates.decay * norms.k_scale, with_k[row], values[row]) * (rates.beta * norms.k_scale);
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
       const float4 kept = rows[row].fours[i] * rates.decay;
-      rows[row].fours[i] = {fmaf(keys[i].x, step, kept.x), fmaf(keys[i].y, step, kept.y), fmaf(keys[i].z, step, kept.z),
-                            fmaf(keys[i].w, step, kept.w)};
+      rows[row].fours[i] = {fmaf(keys[i].x, step, kept.x), fmaf(keys[i].y, step, kept.y),
+                            fmaf(keys[i].z, step, kept.z), fmaf(keys[i].w, step, kept.w)};
     }
     values[row] = fmaf(step, norms.k_dot_q, with_q[row] * rates.decay) * norms.q_scale;
   }
@@ -75,7 +77,6 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   constexpr int kPassRows = kDecodeThreads / kRowLanes;
   __shared__ float4 convolved[kDecodeThreads / 4];
   __shared__ Rates rates;
-  TRACE_START(5);
   if (early) LetNextStart();
   const int thread = static_cast<int>(threadIdx.x);
   const int dims = op.head_dim;
@@ -87,7 +88,8 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   const int slot = info.position % op.taps;
   float* state = HeadState(op, info.sequence, head) + first_row * dims;
   if (prefetches && thread == 0) PrefetchToL2(state, rows * dims * 4);
-  // A channel of q, of k, or of v for the block's rows. Several blocks share q and k; the first keeps their history.
+  // A channel of q, of k, or of v for the block's rows. Several blocks share q and k; the first keeps their
+  // history.
   const int part = min(thread / kMaxDim, 2);
   const int dim = thread - part * kMaxDim + (part < 2 ? 0 : first_row);
   Channel channel(op, (part * op.key_heads + (part < 2 ? head % op.key_heads : head)) * dims + dim,
@@ -110,7 +112,6 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   const float beta = sets_rates ? __ldcg(op.beta + at) : 0;
   if (!early) LetNextStart();
   NoteBegin(times);
-  TRACE(1);
 
   if (sets_rates) rates = Rates::Of(input + dt_bias, beta, head_decay);
   reinterpret_cast<float*>(convolved)[thread] = channel.Convolve(input);
@@ -131,11 +132,11 @@ __global__ void __launch_bounds__(kDecodeThreads, HalfSmBlocks())
   update(first, 0);
   update(second, 1);
   NoteEnd(times);
-  TRACE(6);
 }
 
 // All that does not depend on the state, as ChunkTask shares it out.
-__global__ void __launch_bounds__(kConvolveThreads) Convolve(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+__global__ void __launch_bounds__(kConvolveThreads, 3)
+    Convolve(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
   __shared__ float4 convolved[kChunk][kConvolveThreads / 4];
   const ChunkTask task(op, row_info);
   if (task.count <= 0) return;
@@ -149,13 +150,15 @@ __global__ void __launch_bounds__(kConvolveThreads) Convolve(DeltaOp op, DeltaSc
     __syncthreads();
 #pragma unroll 1
     for (int t = WarpId(); t < task.count; t += kConvolveThreads / kWarp)
-      reinterpret_cast<Norms*>(scratch.norms)[(task.token + t) * op.key_heads + task.head] = Norms::Of(op, convolved[t]);
+      reinterpret_cast<Norms*>(scratch.norms)[(task.token + t) * op.key_heads + task.head] =
+          Norms::Of(op, convolved[t]);
     return;
   }
   const int threads = (static_cast<int>(gridDim.x) - op.key_heads) * kConvolveThreads;
 #pragma unroll 1
   for (int i = task.value; i < task.count * op.value_heads; i += threads)
-    reinterpret_cast<Rates*>(scratch.rates)[task.token * op.value_heads + i] = task.RatesOf(op, i / op.value_heads, i % op.value_heads);
+    reinterpret_cast<Rates*>(scratch.rates)[task.token * op.value_heads + i] =
+        task.RatesOf(op, i / op.value_heads, i % op.value_heads);
 }
 
 // The state, token by token, while the next chunk is on its way. Each read of q and k serves two rows.
@@ -190,12 +193,15 @@ struct ChunkPart {
   TANDEM_DEVICE void Load(const DeltaOp& op, const DeltaScratch& scratch, int first, int last) {
     const uint32_t thread = threadIdx.x;
     const uint32_t head = blockIdx.y;
-    const auto key_head = [&](uint32_t token) { return min(first + token, last) * op.key_heads + head % op.key_heads; };
+    const auto key_head = [&](uint32_t token) {
+      return min(first + token, last) * op.key_heads + head % op.key_heads;
+    };
     const auto value_head = [&](uint32_t token) { return min(first + token, last) * op.value_heads + head; };
 #pragma unroll
     for (int i = 0; i < kChunk / kPassTokens; ++i) {
-      convolved[i] = __ldcg(reinterpret_cast<const float4*>(scratch.keys) +
-                            (key_head(i * kPassTokens + thread / kRowFours) * kRowFours + thread % kRowFours));
+      convolved[i] =
+          __ldcg(reinterpret_cast<const float4*>(scratch.keys) +
+                 (key_head(i * kPassTokens + thread / kRowFours) * kRowFours + thread % kRowFours));
     }
     values = LoadAligned(op.out + value_head(thread / kRowLanes) * op.head_dim,
                          static_cast<int>(blockIdx.x * kRecurRows + thread % kRowLanes * 4), op.head_dim);
@@ -214,11 +220,11 @@ struct ChunkPart {
   }
 };
 
-__global__ void __launch_bounds__(kRecurThreads) Recur(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
+__global__ void __launch_bounds__(kRecurThreads)
+    Recur(DeltaOp op, DeltaScratch scratch, const RowInfo* row_info) {
   __shared__ Chunk chunk;
   const RowInfo info = row_info[blockIdx.z];
   if (info.run_rows == 0) return;
-  TRACE_START(7);
   if (info.run_rows <= kChunk) LetNextStart();
   const int dims = op.head_dim;
   const int head = static_cast<int>(blockIdx.y);
@@ -233,11 +239,9 @@ __global__ void __launch_bounds__(kRecurThreads) Recur(DeltaOp op, DeltaScratch 
   const int end = first + info.run_rows;
   float* out = op.out + (static_cast<size_t>(first) * op.value_heads + head) * dims + row;
   AwaitPrevious();
-  TRACE(1);
   ChunkPart next;
   next.Load(op, scratch, first, end - 1);
   SaveHistory(op, info);
-  TRACE(2);
 #pragma unroll 1
   for (int token = first; token < end; token += kChunk) {
     __syncthreads();
@@ -254,7 +258,6 @@ __global__ void __launch_bounds__(kRecurThreads) Recur(DeltaOp op, DeltaScratch 
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) rows[i].Store(state + i * dims, row < dims ? dims : 0);
-  TRACE(6);
 }
 
 }  // namespace tandem::cuda::delta

@@ -1,7 +1,6 @@
 // What the delta rule does for a token before it touches the state: convolution, norms and gates.
 #pragma once
 
-#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 
 namespace tandem::cuda::delta {
@@ -27,7 +26,8 @@ struct alignas(16) Norms {
     const float4 q = convolved[LaneId()];
     const float4 k = convolved[kMaxDim / 4 + LaneId()];
     return {rsqrtf(fmaxf(WarpSum(Dot(k, k)), op.eps * op.eps)),
-            rsqrtf(fmaxf(WarpSum(Dot(q, q)), op.eps * op.eps) * static_cast<float>(op.head_dim)), WarpSum(Dot(k, q))};
+            rsqrtf(fmaxf(WarpSum(Dot(q, q)), op.eps * op.eps) * static_cast<float>(op.head_dim)),
+            WarpSum(Dot(k, q))};
   }
 };
 
@@ -51,12 +51,14 @@ struct Channel {
   }
 
   // For the token at `position`. The `newer` inputs before its own, at `input`, are not in the history yet.
-  TANDEM_DEVICE void Recall(const DeltaOp& op, int sequence, int position, const float* input = nullptr, int newer = 0) {
+  TANDEM_DEVICE void Recall(const DeltaOp& op, int sequence, int position, const float* input = nullptr,
+                            int newer = 0) {
     const int slot = position % op.taps;
 #pragma unroll
     for (int age = 1; age < kMaxTaps; ++age) {
       if (present && age < op.taps && age <= position)
-        window[age - 1] = __ldcg(age <= newer ? input - age * op.channels() : History(op, sequence, slot, age));
+        window[age - 1] =
+            __ldcg(age <= newer ? input - age * op.channels() : History(op, sequence, slot, age));
     }
   }
 
@@ -96,8 +98,8 @@ struct ChunkTask {
         head(static_cast<int>(blockIdx.x)),
         value((head - op.key_heads) * kConvolveThreads + static_cast<int>(threadIdx.x)) {}
 
-  // Waits for the previous kernel. Values go to `op.out`. In a key head, it calls keep(token of the chunk, result)
-  // for the thread's channel of q or, after those, of k.
+  // Waits for the previous kernel. Values go to `op.out`. In a key head, it calls keep(token of the chunk,
+  // result) for the thread's channel of q or, after those, of k.
   template <typename Keep>
   TANDEM_DEVICE void Convolve(const DeltaOp& op, Keep keep) const {
     const int thread = static_cast<int>(threadIdx.x);
@@ -113,7 +115,8 @@ struct ChunkTask {
     channel.Recall(op, info.sequence, info.position + done, source, done);
     float inputs[kChunk];
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) inputs[t] = channel.present && t < count ? __ldcg(source + t * op.channels()) : 0;
+    for (int t = 0; t < kChunk; ++t)
+      inputs[t] = channel.present && t < count ? __ldcg(source + t * op.channels()) : 0;
     float* out = op.out + token * width + value;
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
@@ -128,7 +131,8 @@ struct ChunkTask {
 
   TANDEM_DEVICE Rates RatesOf(const DeltaOp& op, int t, int value_head) const {
     const size_t at = (token + t) * op.value_heads + value_head;
-    return Rates::Of(__ldcg(op.alpha + at) + __ldg(op.dt_bias + value_head), __ldcg(op.beta + at), __ldg(op.decay + value_head));
+    return Rates::Of(__ldcg(op.alpha + at) + __ldg(op.dt_bias + value_head), __ldcg(op.beta + at),
+                     __ldg(op.decay + value_head));
   }
 };
 
@@ -138,9 +142,11 @@ TANDEM_DEVICE void SaveHistory(const DeltaOp& op, RowInfo info) {
   const int threads = static_cast<int>(gridDim.x * gridDim.y * blockDim.x);
   const int count = min(op.taps, info.run_rows) * channels;
 #pragma unroll 1
-  for (int i = static_cast<int>((blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x); i < count; i += threads) {
+  for (int i = static_cast<int>((blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x); i < count;
+       i += threads) {
     const int token = info.run_rows - 1 - i / channels;
-    op.history[info.sequence * op.sequence_floats + (info.position + token) % op.taps * channels + i % channels] =
+    op.history[info.sequence * op.sequence_floats + (info.position + token) % op.taps * channels +
+               i % channels] =
         __ldcg(op.qkv + static_cast<size_t>(blockIdx.z + token) * channels + i % channels);
   }
 }

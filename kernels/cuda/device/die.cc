@@ -64,11 +64,10 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(kBlasWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
-  for (auto hook : TraceHooks()) hook(true);
   return die;
 }
 
-Die::~Die() { cudaSetDevice(device_); for (auto hook : TraceHooks()) hook(false); }
+Die::~Die() { cudaSetDevice(device_); }
 
 absl::Status Die::Bind() { return ToStatus(cudaSetDevice(device_), "cudaSetDevice"); }
 
@@ -147,8 +146,6 @@ absl::Status Die::Copy(void* to, const void* from, size_t bytes) {
 absl::Status Die::Run(const Op& op, const Step& step) {
   if (const char* unmet = footprint().UnmetRequirement(op))
     return absl::UnimplementedError(absl::StrCat("the GPU kernels need ", unmet));
-  if (const std::vector<const char*> missing = footprint().MissingMechanisms(op); !missing.empty())
-    return absl::UnimplementedError(absl::StrCat("the GPU kernels lack ", missing[0]));
   queue_.tuning = tuner_->For(op, step);
   RETURN_IF_ERROR(std::visit([&](const auto& known) { return this->Enqueue(known, step); }, op));
   return TakeLaunchError();
@@ -160,8 +157,11 @@ absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) {
   Step timed = step;  // Only the last part is.
   if (parts.floats.target_count + parts.halves.target_count > 0) timed.times = nullptr;
   if (parts.matvec.target_count > 0) LaunchMatVec(queue_, parts.matvec, timed, mailbox_);
-  if (parts.floats.target_count > 0) RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.floats, step, false));
-  if (parts.halves.target_count > 0) RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.halves, step, true));
+  if (parts.floats.target_count > 0)
+    RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.floats, step, /*halves=*/false));
+  if (parts.halves.target_count > 0)
+    RETURN_IF_ERROR(RunGemm(queue_, *blas_, parts.halves, step, /*halves=*/true));
+  for (int i = 0; i < op.target_count && op.cap > 0; ++i) LaunchCap(queue_, op.targets[i], step.rows, op.cap);
   return absl::OkStatus();
 }
 
@@ -177,7 +177,15 @@ absl::Status Die::Multiply(const Experts& op, const Step& step, const More&... m
 }
 
 absl::Status Die::Enqueue(const ExpertsUpOp& op, const Step& step) { return Multiply(op, step); }
-absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) { return Multiply(op, step, mailbox_); }
+
+absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) {
+  ExpertsDownOp product = op;
+  if (op.bias != nullptr) {
+    LaunchBiases(queue_, op, step.rows);
+    product.accumulate = true;
+  }
+  return Multiply(product, step, mailbox_);
+}
 
 absl::Status Die::Enqueue(const AttentionOp& op, const Step& step) {
   LaunchAttention(queue_, op, step);
@@ -186,6 +194,11 @@ absl::Status Die::Enqueue(const AttentionOp& op, const Step& step) {
 
 absl::Status Die::Enqueue(const DeltaOp& op, const Step& step) {
   LaunchDelta(queue_, op, step);
+  return absl::OkStatus();
+}
+
+absl::Status Die::Enqueue(const NormOp& op, const Step& step) {
+  LaunchNorm(queue_, op, step);
   return absl::OkStatus();
 }
 

@@ -69,6 +69,7 @@ class Die final : public Backend {
   absl::Status Enqueue(const ExpertsDownOp& op, const Step& step);
   absl::Status Enqueue(const AttentionOp& op, const Step& step);
   absl::Status Enqueue(const DeltaOp& op, const Step& step);
+  absl::Status Enqueue(const NormOp& op, const Step& step);
   absl::Status Enqueue(const ClearOp& op, const Step& step);
   absl::Status Enqueue(const CandidatesOp& op, const Step& step);
   template <typename Exchange>

@@ -71,7 +71,8 @@ TANDEM_DEVICE uint32_t Transposed(uint32_t pair) {
 TANDEM_DEVICE void StartCopy(uint4* to, const void* from, bool present = true) {
 #if __CUDA_ARCH__ >= 800
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(present ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(present ? 16 : 0)
                : "memory");
 #else
   *to = present ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
@@ -128,7 +129,9 @@ TANDEM_DEVICE uint32_t MaskedHalves(uint32_t word, [[maybe_unused]] uint32_t mas
   return word;
 }
 
-TANDEM_DEVICE float PowerBelow(float positive) { return __uint_as_float(__float_as_uint(positive) & 0x7F800000U); }
+TANDEM_DEVICE float PowerBelow(float positive) {
+  return __uint_as_float(__float_as_uint(positive) & 0x7F800000U);
+}
 
 // The power of two that a vector is divided by before it is rounded to halves. It is 1 unless the `largest`
 // element would then overflow, or smaller ones lose digits.

@@ -12,8 +12,9 @@ namespace {
 // One thread copies from the page cache more slowly than the bus carries.
 void Gather(RowSource source, int64_t first, int64_t count, size_t row_bytes, uint8_t* out) {
   constexpr size_t kBytesPerThread = size_t{2} << 20;
-  InParallel(count, static_cast<int64_t>(count * row_bytes / kBytesPerThread),
-             [&](int64_t begin, int64_t end) { source(first + begin, end - begin, out + begin * row_bytes); });
+  InParallel(
+      count, static_cast<int64_t>(count * row_bytes / kBytesPerThread),
+      [&](int64_t begin, int64_t end) { source(first + begin, end - begin, out + begin * row_bytes); });
 }
 
 }  // namespace

@@ -56,7 +56,8 @@ TANDEM_DEVICE uint4 HalfWeights(const Packed<Type>& weights, int row, int col) {
   const auto pair = [&](int at) {
     const uint32_t codes = CodePair<(Type::kStepBits > 0 ? Type::kStepBits : 8), Type::kZero>(
         weights.Find(row, at), weights.Find(row, at + 4));
-    return FmaHalves(codes, PackHalves(scale, scale), Side::kHasMin ? PackHalves(offset, offset) : kMinusZeros);
+    return FmaHalves(codes, PackHalves(scale, scale),
+                     Side::kHasMin ? PackHalves(offset, offset) : kMinusZeros);
   };
   return {pair(col), pair(col + 1), pair(col + 2), pair(col + 3)};
 }

@@ -70,14 +70,16 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   Format weights;
   weights.Load(matrix, first_tile + index / slabs, index % slabs, slabs);
   const size_t pitch = static_cast<size_t>(slabs) * (kSlabCols / kChunkCols);
-  const size_t first = (index / slabs * kSlabRows + LaneId() / 4) * pitch + index % slabs * (kSlabCols / kChunkCols);
+  const size_t first =
+      (index / slabs * kSlabRows + LaneId() / 4) * pitch + index % slabs * (kSlabCols / kChunkCols);
 #pragma unroll
   for (int i = 0; i < 2 * kLaneCols; i += kChunkCols) {
     const int row = i / kLaneCols;
     const int col = i % kLaneCols;
     const size_t at = first + row * 8 * pitch;
     if constexpr (!kHalves) {
-      reinterpret_cast<float4*>(out)[at + LaneId() % 4 * (kLaneCols / 4) + col / 4] = weights.Weights(row, col);
+      reinterpret_cast<float4*>(out)[at + LaneId() % 4 * (kLaneCols / 4) + col / 4] =
+          weights.Weights(row, col);
     } else if constexpr (kHasHalves) {
       reinterpret_cast<uint4*>(out)[at + LaneId() % 4 + EightAt(col)] = HalfWeights(weights, row, col);
     }

@@ -72,16 +72,17 @@ absl::Status Blas::Multiply(const Product& product) {
   const float factor = product.halves ? 1 / kHalfWeightFactor : 1;
   const float keep = product.accumulate ? 1 : 0;
   if (product.halves) {
-    return Check(api.gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
-                          product.weights, CUDA_R_16F, product.cols, product.x, CUDA_R_16F, product.cols, &keep,
-                          product.out, CUDA_R_32F, product.out_pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-                 "multiply");
+    return Check(
+        api.gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
+                 product.weights, CUDA_R_16F, product.cols, product.x, CUDA_R_16F, product.cols, &keep,
+                 product.out, CUDA_R_32F, product.out_pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+        "multiply");
   }
-  return Check(api.sgemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
-                         static_cast<const float*>(product.weights), product.cols,
-                         static_cast<const float*>(product.x), product.cols, &keep, product.out,
-                         product.out_pitch),
-               "multiply");
+  return Check(
+      api.sgemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,
+                static_cast<const float*>(product.weights), product.cols,
+                static_cast<const float*>(product.x), product.cols, &keep, product.out, product.out_pitch),
+      "multiply");
 }
 
 }  // namespace tandem::cuda

@@ -7,21 +7,23 @@
 namespace tandem::cuda {
 namespace {
 
-// cuBLAS knows nothing of the inputs' divisors, so what it adds to is divided first, and all multiplied after.
+// cuBLAS knows nothing of the inputs' divisors, so what it adds to is divided first, and all multiplied
+// after.
 absl::Status MultiplyExpanded(Queue& queue, Blas& blas, const ProjectOp::Target& target, bool accumulate,
                               int tokens, const ProjectScratch& scratch, bool halves) {
   const Matrix& matrix = target.matrix;
   const float* divisors = halves ? scratch.input.divisors : nullptr;
-  if (halves && accumulate) LaunchAdjust(queue, {divisors, /*divides=*/true}, tokens, matrix.rows, target.out);
+  if (halves && accumulate)
+    LaunchAdjust(queue, {divisors, /*divides=*/true}, tokens, matrix.rows, target.out);
   const bool expands = matrix.type != DType::kF32;
   const int piece = expands ? ExpandedRows(matrix, halves) : matrix.rows;
   for (int first = 0; first < matrix.rows; first += piece) {
     const int rows = std::min(piece, matrix.rows - first);
     if (expands) LaunchExpand(queue, matrix, first, rows, halves, scratch.expanded);
     queue.follows_kernel = false;
-    RETURN_IF_ERROR(blas.Multiply({expands ? scratch.expanded : matrix.data, rows, SlabCount(matrix) * kSlabCols,
-                                   scratch.input.values, tokens, target.out + first, matrix.rows, accumulate,
-                                   halves}));
+    RETURN_IF_ERROR(
+        blas.Multiply({expands ? scratch.expanded : matrix.data, rows, SlabCount(matrix) * kSlabCols,
+                       scratch.input.values, tokens, target.out + first, matrix.rows, accumulate, halves}));
   }
   if (halves || target.bias != nullptr)
     LaunchAdjust(queue, {divisors, /*divides=*/false, target.bias}, tokens, matrix.rows, target.out);
@@ -37,12 +39,12 @@ void Add(TileProduct& product, const TileProduct::Factor& factor) {
 absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& step, bool halves) {
   Arena arena(step.scratch);
   const ProjectScratch scratch(arena, op, step.rows);
-  LaunchInputs(queue, {{{op.input, step.rows, op.targets[0].matrix.cols, scratch.input}}, halves, {}, step.times});
+  LaunchInputs(queue,
+               {{{op.input, step.rows, op.targets[0].matrix.cols, scratch.input}}, halves, {}, step.times});
   TileProduct tiles = {halves, step.rows, op.accumulate, step.times};
   for (int i = 0; i < op.target_count; ++i) {
     const ProjectOp::Target& target = op.targets[i];
-    const Method method = MethodFor(queue.arithmetic, target.matrix, step.rows);
-    if (method == Method::kFloatBlas || method == Method::kHalfBlas) {
+    if (UsesBlas(MethodFor(queue.arithmetic, target.matrix, step.rows))) {
       RETURN_IF_ERROR(MultiplyExpanded(queue, blas, target, op.accumulate, step.rows, scratch, halves));
     } else {
       Add(tiles, {target.matrix, scratch.input, target.out, target.bias});
@@ -77,7 +79,7 @@ void LaunchGemm(Queue& queue, const ExpertsDownOp& op, const Step& step, bool ha
   shared_down.end_row = op.down.end_row;
   TileProduct tiles = {halves, step.rows, /*accumulate=*/false, nullptr, op.used, scratch.order};
   Add(tiles, {shared_down, scratch.shared_hidden, scratch.shared});
-  Add(tiles, {op.down, scratch.hidden, scratch.routed, op.bias, 1});
+  Add(tiles, {op.down, scratch.hidden, scratch.routed, /*bias=*/nullptr, /*pairs_per_input=*/1});
   Routing routing = {step.rows, op.down.count, op.used, const_cast<ExpertChoice*>(op.choices)};
   routing.order = scratch.order;
   routing.batch_tokens = op.down.cols > 0 ? TileTokens(queue, tiles) : 0;

@@ -1,7 +1,6 @@
 // What comes before a product of several rows: its inputs, and the routing of its experts.
 #include <algorithm>
 
-#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 #include "kernels/cuda/formats/halves.cuh"
 #include "kernels/cuda/gemm/routing.cuh"
@@ -27,13 +26,12 @@ struct Job {
   OpTimes* times;
 };
 
-// The product starts only now, on an idle die, or its blocks would crowd into the multiprocessors that come free
-// first.
+// The product starts only now, on an idle die, or its blocks would crowd into the multiprocessors that come
+// free first.
 TANDEM_DEVICE void Begin(const Job& job) {
   AwaitPrevious();
   LetNextStart();
   NoteBegin(job.times);
-  TRACE(1);
 }
 
 // A lane's four columns of each half of a slab, without kRmsNorm's division.
@@ -66,7 +64,9 @@ struct SlabValues {
   }
 
   TANDEM_DEVICE float Largest() const {
-    const auto of = [](float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); };
+    const auto of = [](float4 v) {
+      return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+    };
     return fmaxf(of(halves[0]), of(halves[1]));
   }
 
@@ -99,7 +99,8 @@ TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
   const int rows = part.item.rows;
   const int cols = part.item.cols;
   const int sharers = 1 << part.warp_shift;
-  const int own_row = ((static_cast<int>(blockIdx.x) - part.first_block) * kWarps + WarpId()) >> part.warp_shift;
+  const int own_row =
+      ((static_cast<int>(blockIdx.x) - part.first_block) * kWarps + WarpId()) >> part.warp_shift;
   const size_t row = min(own_row, rows - 1);
   const int first = WarpId() & (sharers - 1);
   const int slabs = CeilDiv(cols, kSlabCols);
@@ -117,7 +118,8 @@ TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
     largest = fmaxf(largest, values.Largest());
   }
 #pragma unroll 1
-  for (int slab = first + kKept * sharers; slab < slabs && (kHalves || input.kind == Input::kRmsNorm); slab += sharers) {
+  for (int slab = first + kKept * sharers; slab < slabs && (kHalves || input.kind == Input::kRmsNorm);
+       slab += sharers) {
     SlabValues values = load(slab);
     squares += values.Apply(input, head_weight);
     largest = fmaxf(largest, values.Largest());
@@ -140,7 +142,8 @@ TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
   }
 #pragma unroll
   for (int i = 0; i < kKept; ++i) {
-    if (const int slab = first + i * sharers; slab < slabs) kept[i].Store<kHalves>(out.values, row * slabs + slab, scale);
+    if (const int slab = first + i * sharers; slab < slabs)
+      kept[i].Store<kHalves>(out.values, row * slabs + slab, scale);
   }
 #pragma unroll 1
   for (int slab = first + kKept * sharers; slab < slabs; slab += sharers) {
@@ -152,21 +155,17 @@ TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
 
 template <bool kHalves>
 __global__ void __launch_bounds__(kThreads, 2) PrepareInputs(const Job job) {
-  TRACE_START(2);
   const int block = static_cast<int>(blockIdx.x);
   if (block >= job.parts[0].first_block) {
     const Part& part = job.parts[block >= job.parts[1].first_block ? 1 : 0];
     part.item.cols % 4 == 0 ? PrepareRows<kHalves, true>(job, part) : PrepareRows<kHalves, false>(job, part);
-    TRACE(5);
     return;
   }
   Begin(job);
 #pragma unroll 1
   for (int row = WarpId(); job.routing.logits != nullptr && row < job.routing.rows; row += kWarps)
     ChooseForRow(job.routing, row, job.quickly);
-  TRACE(2);
   SortPairs(job.routing);
-  TRACE(6);
 }
 
 // A warp per row.
@@ -202,7 +201,8 @@ void LaunchInputs(Queue& queue, const Preparation& preparation) {
     while (1 << part.warp_shift < std::min(slabs, kWarps)) ++part.warp_shift;
     blocks += CeilDiv(part.item.rows << part.warp_shift, kWarps);
   }
-  if (blocks > 0) Launch(queue, preparation.halves ? PrepareInputs<true> : PrepareInputs<false>, {blocks, kThreads}, job);
+  if (blocks > 0)
+    Launch(queue, preparation.halves ? PrepareInputs<true> : PrepareInputs<false>, {blocks, kThreads}, job);
 }
 
 }  // namespace tandem::cuda

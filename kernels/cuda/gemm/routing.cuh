@@ -11,10 +11,8 @@ constexpr int kRoutingThreads = 512;
 TANDEM_DEVICE void ChooseForRow(const Routing& routing, int row, bool quickly) {
   const ExpertChoice choice =
       ChooseExperts(routing.logits + row * routing.experts, routing.experts, routing.used, quickly)
-          .Weighted(routing.used);
-  if (LaneId() >= routing.used) return;
-  const float scale = routing.expert_scales != nullptr ? routing.expert_scales[choice.expert] : 1;
-  routing.choices[row * routing.used + LaneId()] = {choice.expert, choice.weight * scale};
+          .Weighted(routing.used, routing.expert_scales);
+  if (LaneId() < routing.used) routing.choices[row * routing.used + LaneId()] = choice;
 }
 
 // The sum over the block's earlier threads.
@@ -23,7 +21,8 @@ TANDEM_DEVICE int2 SumBefore(int2 own, int2& total) {
   int2 sum = own;
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int2 other = {__shfl_up_sync(kAllLanes, sum.x, distance), __shfl_up_sync(kAllLanes, sum.y, distance)};
+    const int2 other = {__shfl_up_sync(kAllLanes, sum.x, distance),
+                        __shfl_up_sync(kAllLanes, sum.y, distance)};
     if (LaneId() >= distance) sum = {sum.x + other.x, sum.y + other.y};
   }
   if (LaneId() == kWarp - 1) warps[WarpId()] = sum;
@@ -88,7 +87,8 @@ TANDEM_DEVICE void SortPairs(const Routing& routing) {
   }
   const int batches = ExpertOrder::MostBatches(routing.experts, pairs, routing.batch_tokens);
 #pragma unroll 1
-  for (int batch = total.y + thread; batch < batches; batch += kRoutingThreads) routing.order.batches[batch] = {};
+  for (int batch = total.y + thread; batch < batches; batch += kRoutingThreads)
+    routing.order.batches[batch] = {};
   __syncthreads();
   for_each_pair([&](int pair, int place) { routing.order.pairs[place] = pair; });
 }

@@ -1,5 +1,4 @@
 // Passes over a product's results: before and after cuBLAS, and to mix experts.
-#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 
 namespace tandem::cuda {
@@ -22,11 +21,9 @@ __global__ void __launch_bounds__(kThreads) Adjust(RowAdjustment change, int wid
 
 // x is the row, y a run of columns.
 __global__ void __launch_bounds__(kThreads)
-    Mix(BasicExpertsDown op, const float* routed, const float* shared, OpTimes* times) {
-  TRACE_START(4);
+    Mix(ExpertsDownOp op, const float* routed, const float* shared, OpTimes* times) {
   LetNextStart();
   AwaitPrevious();
-  TRACE(1);
   const size_t row = blockIdx.x;
   const int width = op.down.rows;
   const int col = op.down.first_row + static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
@@ -54,7 +51,6 @@ __global__ void __launch_bounds__(kThreads)
   }
   op.out[row * width + col] = addend + fmaf(Sigmoid(shared_logit), shared_value, sum);
   NoteEnd(times);
-  TRACE(6);
 }
 
 }  // namespace
@@ -65,8 +61,8 @@ void LaunchAdjust(Queue& queue, const RowAdjustment& change, int rows, int width
 
 void LaunchMix(Queue& queue, const ExpertsDownOp& op, const Step& step, const ExpertsDownScratch& scratch) {
   if (op.down.rows_in_range() == 0) return;
-  Launch(queue, Mix, {dim3(step.rows, CeilDiv(op.down.rows_in_range(), kThreads)), kThreads}, op, scratch.routed,
-         scratch.shared, step.times);
+  Launch(queue, Mix, {dim3(step.rows, CeilDiv(op.down.rows_in_range(), kThreads)), kThreads}, op,
+         scratch.routed, scratch.shared, step.times);
 }
 
 }  // namespace tandem::cuda

@@ -39,7 +39,8 @@ struct FloatUnit {
   static constexpr bool kHalves = false;
   static constexpr int kTiles = 2;  // Each read of an input serves four rows.
   static constexpr int kTokens = kFloatTileTokens;
-  static constexpr int kGroup = 4;  // Tokens are skipped or multiplied this many at a time; the first, half as many.
+  static constexpr int kGroup =
+      4;  // Tokens are skipped or multiplied this many at a time; the first, half as many.
   static constexpr int kChunks = kSlabCols / 4;
   static constexpr int kPitch = kSlabPitch / 4;
   static constexpr int kMaxWarps = 4;  // Of a block.
@@ -72,7 +73,8 @@ struct FloatUnit {
       WithIndex<0, kLaneCols / 8>(eight, [&](auto known) {
         for (Format& slab : weights) KeepPacked(slab);
 #pragma unroll
-        for (int i = 0; i < 4 * kTiles; ++i) rows[i % 2][i / 2] = weights[i / 4].Weights(i / 2 % 2, 8 * known.value + i % 2 * 4);
+        for (int i = 0; i < 4 * kTiles; ++i)
+          rows[i % 2][i / 2] = weights[i / 4].Weights(i / 2 % 2, 8 * known.value + i % 2 * 4);
       });
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
@@ -81,7 +83,8 @@ struct FloatUnit {
         for (int half = 0; half < 2; ++half) {
           const float4 four = x[token * kPitch + half];
 #pragma unroll
-          for (int row = 0; row < 2 * kTiles; ++row) sums[token][row] = Dot(rows[half][row], four, sums[token][row]);
+          for (int row = 0; row < 2 * kTiles; ++row)
+            sums[token][row] = Dot(rows[half][row], four, sums[token][row]);
         }
       }
     }
@@ -104,7 +107,8 @@ struct HalfUnit {
   static constexpr int kPitch = kChunks;
   static constexpr int kMaxWarps = 8;
   static constexpr int kStages = 2;
-  static constexpr int kSpare = kTokens < 32 ? kTokens : 32;  // Inputs past the last that may be read, to no effect.
+  static constexpr int kSpare =
+      kTokens < 32 ? kTokens : 32;  // Inputs past the last that may be read, to no effect.
   static constexpr int kResults = kTiles * kTokens / 2;
   static constexpr int kLaneRows = 2 * kTiles;
 

@@ -17,8 +17,11 @@ template <typename Unit>
 int MostEntries(const Queue& queue) {
   constexpr int kOtherBytes = 3 << 10;
   if (!Unit::kHalves) return 2 * Unit::kTokens;
-  return std::min(KNOB("ENTRIES", 64), ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kSpare) / Unit::kStages);
+  return std::min(64,
+                  ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kSpare) / Unit::kStages);
 }
+
+constexpr int kMostPassSlabs = 8;  // Longer blocks end too unevenly.
 
 struct Sharing {
   Job job;
@@ -28,7 +31,8 @@ struct Sharing {
 // The order of a row's sum follows from this, so it must not depend on a matrix's range of rows.
 template <typename Unit>
 Sharing Share(const Queue& queue, const TileProduct& product) {
-  Sharing sharing = {{{}, product.count, product.rows, product.accumulate, 0, 0, product.order, product.times}, 0};
+  Sharing sharing = {
+      {{}, product.count, product.rows, product.accumulate, 0, 0, product.order, product.times}, 0};
   const int pairs = product.rows * product.used;
   int warps[TileProduct::kMaxFactors] = {};
   for (int i = 0; i < product.count; ++i) {
@@ -48,24 +52,26 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
     }
     sharing.warps += warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
   }
-  const int wanted = queue.sms * (Unit::kTiles == 1 ? (product.used > 0 ? KNOB("WANTX", 16) : KNOB("WANT", 10)) : KNOB("WANT2", 12));
+  const int wanted = queue.sms * (Unit::kTiles == 1 ? 20 : 12);
   const int unshared = sharing.warps;
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
-    const int most = std::min({Unit::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
+    const int most =
+        std::min({Unit::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
     while (2 << part.way_shift <= most && unshared << part.way_shift < wanted) ++part.way_shift;
     sharing.warps += (warps[i] << part.way_shift) - warps[i];
     sharing.job.entries = std::max(sharing.job.entries, part.tokens << part.way_shift);
   }
-  // Room for more saves barriers.
-  sharing.job.entries = std::max(sharing.job.entries, (product.used > 0 || !Unit::kHalves ? KNOB("ROOMX", 16) : KNOB("ROOM", 32)));
+  // Room for more saves barriers, but an expert's few tokens seldom need it.
+  const bool roomy = Unit::kHalves && Unit::kTiles == 1 && product.used == 0;
+  sharing.job.entries = std::max(sharing.job.entries, roomy ? MostEntries<Unit>(queue) : 16);
   // A block of a narrow matrix is short, and needs its inputs only once for any number of tiles.
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
     const int slabs = SlabCount(part.factor.matrix);
     part.passes = 1;
     while (part.way_shift == 0 && slabs <= sharing.job.entries / part.tokens * Unit::kStages &&
-           2 * part.passes * slabs <= KNOB("PASS", 8) && sharing.warps >= 2 * part.passes * KNOB("WAVES", 2) * wanted &&
+           2 * part.passes * slabs <= kMostPassSlabs && sharing.warps >= 4 * part.passes * wanted &&
            2 * part.passes * Unit::kTiles * Unit::kMaxWarps <= TileCount(part.factor.matrix))
       part.passes *= 2;
   }
@@ -78,8 +84,11 @@ void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
   if (whole.part_count == 0) return;
   Job job = whole;
   job.part_count = 0;
-  job.rounds_ahead = Unit::kTiles == 1 ? (whole.parts[whole.part_count - 1].factor.pairs_per_input > 0 ? KNOB("AHEADX", 1) : KNOB("AHEAD", 4)) : KNOB("AHEAD2", 2);
-  int warps = Unit::kTiles == 1 ? (whole.parts[whole.part_count - 1].factor.pairs_per_input > 0 ? KNOB("WARPSX", 4) : KNOB("WARPS", 8)) : Unit::kMaxWarps;
+  // A dense product starts before its input is there. Experts are known late, and more would hold up their
+  // inputs.
+  const bool routed = whole.parts[whole.part_count - 1].factor.pairs_per_input > 0;
+  job.rounds_ahead = routed ? 1 : 2;
+  int warps = routed && Unit::kTiles == 1 ? 4 : Unit::kMaxWarps;
   for (int i = 0; i < whole.part_count; ++i) warps = std::max(warps, 1 << whole.parts[i].way_shift);
   int blocks = 0;
   int bytes = (Unit::kStages * job.entries + Unit::kSpare) * kEntryBytes<Unit>;
@@ -88,16 +97,21 @@ void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
     if (matrix.rows_in_range() == 0 || !has_format(matrix.type)) continue;
     Part& part = job.parts[job.part_count++] = whole.parts[i];
     part.first_block = blocks;
-    part.runs = CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * part.passes * (warps >> part.way_shift));
+    part.runs =
+        CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * part.passes * (warps >> part.way_shift));
     blocks += part.runs * part.batches;
-    if (part.way_shift > 0) bytes = std::max(bytes, warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)));
+    if (part.way_shift > 0)
+      bytes = std::max(bytes, warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)));
   }
-  if (blocks > 0) Launch(queue, tiles::Multiply<Format, Unit>, {dim3(blocks), warps * kWarp, static_cast<size_t>(bytes)}, job);
+  if (blocks > 0)
+    Launch(queue, tiles::Multiply<Format, Unit>, {dim3(blocks), warps * kWarp, static_cast<size_t>(bytes)},
+           job);
 }
 
 template <typename Unit>
 void LaunchAtOnce(Queue& queue, const TileProduct& product) {
-  LaunchParts<tiles::AnyFormat, Unit>(queue, Share<Unit>(queue, product).job, [](DType /*type*/) { return true; });
+  LaunchParts<tiles::AnyFormat, Unit>(queue, Share<Unit>(queue, product).job,
+                                      [](DType /*type*/) { return true; });
 }
 
 // These units need all the registers that they can get, so each type has a kernel of its own.
@@ -120,13 +134,14 @@ void LaunchByType(Queue& queue, const TileProduct& product) {
 
 int TileTokens(const Queue& queue, const TileProduct& product) {
   if (!product.halves) return FloatUnit::kTokens;
-  int usual = product.rows;  // Tokens of a matrix.
+  int usual = product.rows;  // Tokens of a matrix. A busy expert has twice the mean.
   for (int i = 0; i < product.count; ++i) {
     const TileProduct::Factor& factor = product.factors[i];
-    if (factor.pairs_per_input > 0) usual = std::min(product.rows, KNOB("SKEW", 2) * product.rows * product.used / factor.matrix.count);
+    if (factor.pairs_per_input > 0)
+      usual = std::min(product.rows, 2 * product.rows * product.used / factor.matrix.count);
   }
   if (usual <= kLeastTileTokens) return kLeastTileTokens;
-  const bool wide = usual > 16 && Share<WideUnit>(queue, product).warps >= KNOB("WIDE", 8) * queue.sms;
+  const bool wide = usual > 16 && Share<WideUnit>(queue, product).warps >= 8 * queue.sms;
   return wide ? WideUnit::kTokens : 16;
 }
 

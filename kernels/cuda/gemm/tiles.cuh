@@ -7,7 +7,6 @@
 // Order:   a token's sums do not depend on the other tokens, or on its place among them.
 #pragma once
 
-#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/device/stopwatch.cuh"
 #include "kernels/cuda/formats/table.cuh"
 #include "kernels/cuda/gemm/tile_units.cuh"
@@ -23,7 +22,7 @@ struct Part {
   int runs, batches;
   int tokens;     // The most in a batch.
   int way_shift;  // The logarithm of the number of warps that share a tile: its ways.
-  int passes;     // A warp takes so many times Unit::kTiles. Above 1 only with one way, and all inputs staged.
+  int passes;  // A warp takes so many times Unit::kTiles. Above 1 only with one way, and all inputs staged.
 };
 
 struct Job {
@@ -69,7 +68,8 @@ struct TileReader {
   int tile_bytes;
   int lane;
 
-  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane, const uint32_t* table)
+  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane,
+                           const uint32_t* table)
       : next(weights + static_cast<size_t>(work.tile * work.slabs + slab) * kBytes),
         tile_bytes(work.tile + 1 < work.end_tile ? work.slabs * kBytes : 0),
         lane(lane) {
@@ -79,7 +79,8 @@ struct TileReader {
   // Without a slab of its own it reads another, since a condition would keep the old one's registers in use.
   TANDEM_DEVICE void Load(const std::byte* stand_in) {
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) slabs[i].Load((stand_in != nullptr ? stand_in : next) + i * tile_bytes, lane);
+    for (int i = 0; i < kTiles; ++i)
+      slabs[i].Load((stand_in != nullptr ? stand_in : next) + i * tile_bytes, lane);
   }
   TANDEM_DEVICE void Prefetch(int ahead) const {
 #pragma unroll
@@ -91,9 +92,11 @@ template <typename Type, int kTiles>
 struct TileReader<Plain<Type>, kTiles> {
   Plain<Type> slabs[kTiles];
 
-  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane, const uint32_t* /*table*/) {
+  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane,
+                           const uint32_t* /*table*/) {
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) slabs[i].Load(weights, min(work.tile + i, work.end_tile - 1), slab, work.slabs, lane);
+    for (int i = 0; i < kTiles; ++i)
+      slabs[i].Load(weights, min(work.tile + i, work.end_tile - 1), slab, work.slabs, lane);
   }
   TANDEM_DEVICE void Skip(int count) {
     for (Plain<Type>& slab : slabs) slab.upper += count * (kSlabCols / 4);
@@ -120,29 +123,34 @@ TANDEM_DEVICE void JoinWays(const Work& work, float* shared, float (&results)[kR
 }
 
 template <typename Unit>
-TANDEM_DEVICE void StoreResults(const Work& work, const Batch<Unit::kTokens>& batch, const float (&results)[Unit::kResults]) {
+TANDEM_DEVICE void StoreResults(const Work& work, const Batch<Unit::kTokens>& batch,
+                                const float (&results)[Unit::kResults]) {
   constexpr int kRows = Unit::kLaneRows;
   const int row = work.tile * kSlabRows + Unit::FirstRow();
   const int present = batch.end_row - row;  // The lane's rows are 8 apart.
   float biases[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) biases[i] = batch.bias != nullptr && 8 * i < present ? batch.bias[row + 8 * i] : 0;
+  for (int i = 0; i < kRows; ++i)
+    biases[i] = batch.bias != nullptr && 8 * i < present ? batch.bias[row + 8 * i] : 0;
   const bool accumulate = batch.accumulate;
   // Two tokens at a time, so that the loads of what they are added to are under way together.
 #pragma unroll
   for (int first = 0; first < Unit::kResults / kRows; first += 2) {
     if (Unit::TokenOf(first) >= work.tokens) break;
     const int ends[2] = {present, Unit::TokenOf(first + 1) < work.tokens ? present : 0};
-    float* const outs[2] = {batch.outs[Unit::TokenOf(first)] + row, batch.outs[Unit::TokenOf(first + 1)] + row};
+    float* const outs[2] = {batch.outs[Unit::TokenOf(first)] + row,
+                            batch.outs[Unit::TokenOf(first + 1)] + row};
     float values[2 * kRows];
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
-      const float factor = Unit::kHalves ? batch.divisors[Unit::TokenOf(first + i / kRows)] * (1 / kHalfWeightFactor) : 1;
+      const float factor =
+          Unit::kHalves ? batch.divisors[Unit::TokenOf(first + i / kRows)] * (1 / kHalfWeightFactor) : 1;
       values[i] = fmaf(results[first * kRows + i], factor, biases[i % kRows]);
     }
     if (accumulate) {
 #pragma unroll
-      for (int i = 0; i < 2 * kRows; ++i) values[i] += i % kRows * 8 < ends[i / kRows] ? __ldcg(outs[i / kRows] + i % kRows * 8) : 0;
+      for (int i = 0; i < 2 * kRows; ++i)
+        values[i] += i % kRows * 8 < ends[i / kRows] ? __ldcg(outs[i / kRows] + i % kRows * 8) : 0;
     }
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
@@ -167,8 +175,8 @@ TANDEM_DEVICE void StageSpan(const Work& work, const Batch<Unit::kTokens>& batch
 
 // One pass. Unless it `stages`, the inputs are in place.
 template <typename Format, typename Unit>
-TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& batch, const uint32_t* table, uint4* staged,
-                                bool stages, Unit& unit) {
+TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& batch, const uint32_t* table,
+                                uint4* staged, bool stages, Unit& unit) {
   const int ways = 1 << work.way_shift;
   const int way = work.Way();
   const int round_chunks = work.tokens * Unit::kPitch;
@@ -184,7 +192,6 @@ TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& ba
     if (stages && (at == 0 || at == stage_chunks)) {
       if constexpr (Unit::kStages > 1) {
         AwaitCopies();
-        if (slab == way) TRACE(3);
         StageSpan<Unit>(work, batch, slab + (work.span << work.way_shift), own + stage_chunks - at);
       } else {
         __syncthreads();
@@ -229,7 +236,6 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
   extern __shared__ __align__(128) uint4 staged[];  // Less aligned, a copy fetches all twice.
   __shared__ Batch<Unit::kTokens> batch;
   __shared__ uint32_t table[kMaxTableWords];
-  TRACE_START(3);
   LetNextStart();
   int at = 0;
 #pragma unroll
@@ -246,31 +252,39 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
   const int run = routed ? member - major * minor : major;
   const int index = routed ? major : member - major * minor;
   const int end_row = min(matrix.rows, matrix.end_row);
-  const int first_tile = matrix.first_row / kSlabRows + ((run * WarpCount() + Uniform(WarpId())) >> part.way_shift) * Unit::kTiles * part.passes;
+  const int first_tile =
+      matrix.first_row / kSlabRows +
+      ((run * WarpCount() + Uniform(WarpId())) >> part.way_shift) * Unit::kTiles * part.passes;
   const int end_tile = min(CeilDiv(end_row, kSlabRows), first_tile + Unit::kTiles * part.passes);
   if (part.slab_bytes > 0) WithKnownFormat<Format>(matrix.type, [&](auto tag) { CopyTable(tag, table); });
 
   ExpertBatch own = {0, index * part.tokens, min(part.tokens, job.rows - index * part.tokens)};
   if (routed) {
     AwaitPrevious();
-    TRACE(1);
     const int4 loaded = __ldcg(reinterpret_cast<const int4*>(job.order.batches + index));
     own = {loaded.x, loaded.y, loaded.z};
     if (own.pairs == 0) return;
   }
   const int token = static_cast<int>(threadIdx.x);
-  const int output = routed && token < own.pairs ? __ldcg(job.order.pairs + own.first + token) : own.first + token;
+  const int output =
+      routed && token < own.pairs ? __ldcg(job.order.pairs + own.first + token) : own.first + token;
   const int tokens = Uniform(own.pairs);
-  Work work = {first_tile, end_tile, part.way_shift, SlabCount(matrix), tokens,
-               Uniform(SmallQuotient(job.entries >> part.way_shift, tokens)), job.rounds_ahead << part.way_shift};
+  Work work = {first_tile,
+               end_tile,
+               part.way_shift,
+               SlabCount(matrix),
+               tokens,
+               Uniform(SmallQuotient(job.entries >> part.way_shift, tokens)),
+               job.rounds_ahead << part.way_shift};
   const std::byte* weights = matrix.data + own.expert * part.expert_bytes;
   // A tile's slabs follow each other, so its first way asks for what the loop does not.
   const auto prefetch = [&](const std::byte* weights, int tile) {
-    if (!Unit::kHalves || part.slab_bytes == 0 || work.Way() > 0) return;
+    const bool asks = Unit::kHalves && part.slab_bytes > 0 && work.Way() == 0;
 #pragma unroll
     for (int i = tile; i < tile + Unit::kTiles; ++i) {
-      if (i < end_tile)
-        WarpPrefetchToL2(weights + static_cast<size_t>(i * work.slabs) * part.slab_bytes, min(work.ahead, work.slabs) * part.slab_bytes);
+      if (asks && i < end_tile)
+        WarpPrefetchToL2(weights + static_cast<size_t>(i * work.slabs) * part.slab_bytes,
+                         min(work.ahead, work.slabs) * part.slab_bytes);
     }
   };
   prefetch(weights, first_tile);
@@ -287,9 +301,8 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
     batch.accumulate = job.accumulate;
   }
   __syncthreads();
-  if (!routed) { AwaitPrevious(); TRACE(1); }
+  if (!routed) AwaitPrevious();
   if (Unit::kHalves && token < tokens) StartCopy(&batch.divisors[token], factor.input.divisors + input);
-  TRACE(2);
 
   bool stages = true;
 #pragma unroll 1
@@ -299,7 +312,6 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
     WithKnownFormat<Format>(matrix.type, [&](auto tag) {
       MultiplyPass<typename decltype(tag)::Type>(work, batch, table, staged, stages, unit);
     });
-    TRACE(5);
     float results[Unit::kResults];
     unit.Finish(results);
     JoinWays(work, reinterpret_cast<float*>(staged), results);
@@ -308,11 +320,11 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
     work.tile += Unit::kTiles;
   } while (work.tile < work.end_tile);
   NoteEnd(job.times);
-  TRACE(6);
 }
 
 template <typename Format, typename Unit>
-__global__ void __launch_bounds__(Unit::kMaxWarps* kWarp, BlocksPerSm<Format, Unit>()) Multiply(const Job job) {
+__global__ void __launch_bounds__(Unit::kMaxWarps* kWarp, BlocksPerSm<Format, Unit>())
+    Multiply(const Job job) {
   if constexpr (kHasTensorCores || !Unit::kHalves) RunBlock<Format, Unit>(job);
 }
 

@@ -39,11 +39,12 @@ struct Ranked {
     if (added.Beats(*this)) *this = LaneId() > 0 && added.Beats(better) ? better : added;
   }
 
-  // The softmax over the first `used`.
-  TANDEM_DEVICE ExpertChoice Weighted(int used) const {
+  // The softmax over the first `used`, times each expert's scale if there are any.
+  TANDEM_DEVICE ExpertChoice Weighted(int used, const float* scales) const {
     const float top = FromOrderKey(From(0).key);
     const float weight = LaneId() < used ? __expf(FromOrderKey(key) - top) : 0;
-    return {expert, __fdividef(weight, WarpSum(weight))};
+    return {expert, __fdividef(weight, WarpSum(weight)) *
+                        (scales != nullptr && LaneId() < used ? scales[expert] : 1)};
   }
 };
 

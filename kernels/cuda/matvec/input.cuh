@@ -30,12 +30,32 @@ TANDEM_DEVICE void SumOverHeads(Input::Kind kind, const Input& input, float (&sq
   }
 }
 
+// The kinds that are x times a function of the gate, and no more. A `kind` of kSwiGlu below stands for all
+// three.
+constexpr bool IsGlu(Input::Kind kind) {
+  return kind == Input::kSwiGlu || kind == Input::kGeGlu || kind == Input::kClampedSwiGlu;
+}
+
+// One of the other two. The tanh form of GELU is g * sigmoid(2 * sqrt(2 / pi) * (g + 0.044715 * g^3)).
+TANDEM_DEVICE float OtherGlu(Input::Kind kind, float x, float gate) {
+  const bool clamps = kind == Input::kClampedSwiGlu;
+  if (clamps) {
+    gate = gate > 7 ? 7 : gate;
+    x = (fabsf(x) > 7 ? copysignf(7, x) : x) + 1;
+  }
+  return x * gate * Sigmoid(gate * (clamps ? 1.702F : fmaf(0.0713548163F * gate, gate, 1.5957691216F)));
+}
+
 // Four columns of an Input, without kRmsNorm's division, which needs the whole row. `factor` is the gate or,
 // under kRmsNorm, the weight.
 TANDEM_DEVICE float4 ApplyInput(Input::Kind kind, const Input& input, float4 x, float4 factor,
                                 float4 head_weight, float head_squares) {
   if (kind == Input::kPlain) return x;
   if (kind == Input::kRmsNorm) return x * factor;
+  if (IsGlu(kind) && input.kind != Input::kSwiGlu) {
+    return {OtherGlu(input.kind, x.x, factor.x), OtherGlu(input.kind, x.y, factor.y),
+            OtherGlu(input.kind, x.z, factor.z), OtherGlu(input.kind, x.w, factor.w)};
+  }
   const float4 gated = x * float4{Silu(factor.x), Silu(factor.y), Silu(factor.z), Silu(factor.w)};
   if (kind == Input::kSwiGlu) return gated;
   return gated * head_weight * RmsScale(head_squares, input.head_dim, input.eps);

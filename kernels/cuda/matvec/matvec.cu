@@ -122,7 +122,7 @@ int BlocksOfGroup(const Job& job, int resident, int groups) {
   constexpr int kMostWaves = 8;
   for (int waves = 1; waves < kMostWaves && groups > 1; ++waves) {
     const int blocks = waves * resident / groups;
-    if (blocks >= 2 * job.team_count && 100 * blocks * groups >= 93 * waves * resident) return blocks;
+    if (blocks >= 2 * job.team_count && 100 * blocks * groups >= 97 * waves * resident) return blocks;
   }
   return std::max(1, (groups > 1 ? kMostWaves : 1) * resident / groups);
 }
@@ -131,10 +131,9 @@ void LaunchBlocks(Queue& queue, Job& job, int tiles) {
   const int group = job.used > 0 ? 1 : MatVecGroup(job.rows);
   const int groups = CeilDiv(job.rows, group);
   Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups);
-  if (queue.tuning.shape == 0 && group > 1) tuning = {tuning.shape == 3 ? 6 : (tuning.shape == 7 ? 7 : 9), tuning.shape == 7};
-  if (job.rows > 1 && KNOB("SHAPE", 0) > 0 && group > 1) tuning.shape = KNOB("SHAPE", 0);
-  if (job.rows > 1 && KNOB("SHAPEX", 0) > 0 && group == 1) tuning.shape = KNOB("SHAPEX", 0);
-  if (job.rows > 1 && group > 1) tuning.early = KNOB("EARLY", tuning.early);
+  // A group's registers leave room for 768 threads. Of two blocks that fit, both often land on one
+  // multiprocessor.
+  if (queue.tuning.shape == 0 && group > 1 && tuning.shape != 7) tuning = {tuning.shape == 3 ? 6 : 9, false};
   const BlockShape shape = kShapes[tuning.shape - 1];
   job.early = tuning.early;
   job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs * group, matvec::kMaxStaged)) : 1;
@@ -180,8 +179,7 @@ Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
 }  // namespace
 
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox) {
-  // A row or two past whole groups cost less in a launch of their own, where instructions are the limit.
-  if (const int spare = step.rows % matvec::kMaxGroup; step.rows > spare && spare > 0 && spare < 3 && IsQuantized(op.targets[0].matrix.type)) {
+  if (const int spare = SpareRows(step.rows); spare > 0 && !queue.dependent_launch) {
     Step part = step;
     part.rows -= spare;
     LaunchMatVec(queue, op, part, mailbox);
@@ -207,6 +205,7 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   job.input = op.input;
   job.router_logits = op.router_logits;
   if (queue.follows_kernel && queue.hinted == op.router_logits) job.hints = queue.hints;
+  job.expert_scales = op.expert_scales;
   job.experts = op.gate.count;
   job.used = op.used;
   job.choices = op.choices;
@@ -216,13 +215,14 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
   if (job.part_count == 0) LaunchChoose(queue, Routing::Of(op, step.rows), step.times);
   LaunchJob(queue, job, 0, job.parts[0].slabs);
+  if (op.gate_bias != nullptr || op.up_bias != nullptr) LaunchBiases(queue, op, step.rows);
 }
 
 // The chosen experts' matrices and the shared one lie side by side, as one wide matrix.
 void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const Mailbox& mailbox) {
   Job job = JobFor(step, op.barrier, mailbox);
   job.side_by_side = true;
-  job.input.kind = Input::kSwiGlu;
+  job.input.kind = op.activation;
   job.accumulate = op.accumulate;
   job.used = op.used;
   job.choices = const_cast<ExpertChoice*>(op.choices);

@@ -7,7 +7,6 @@
 // Latency: all that needs no result of the previous kernel is done before waiting for it.
 #pragma once
 
-#include "kernels/cuda/device/trace.cuh"
 #include "kernels/cuda/matvec/matvec_output.cuh"
 
 namespace tandem::cuda::matvec {
@@ -19,9 +18,16 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxThreads = 512;
 #endif
 
-// Several rows need more registers, which a K80 has for two blocks.
-constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : 768; }
-constexpr int MinBlocks(int group) { return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : HalfSmBlocks() - 1; }
+// Several rows need more registers: 80, and on a K80 all that they like.
+#if __CUDA_ARCH__ == 370
+constexpr int kMaxGroupThreads = 512;
+#else
+constexpr int kMaxGroupThreads = 768;
+#endif
+constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : kMaxGroupThreads; }
+constexpr int MinBlocks(int group) {
+  return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : HalfSmBlocks() - 1;
+}
 
 template <int kGroup>
 __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(const Job job) {
@@ -31,7 +37,6 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
   const auto block = [&] { return Block{job, shared, reinterpret_cast<float*>(staged), kGroup}; };
   const bool chooses = kGroup == 1 && job.router_logits != nullptr;
   const bool is_told = kGroup == 1 && job.used != 0 && !chooses;
-  TRACE_START(10 + kGroup);
   if (job.early) LetNextStart();
 
   if (threadIdx.x < kWarp) {
@@ -56,7 +61,6 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
   block().ListTargets(0);
   __syncthreads();
 
-  TRACE(1);
   int expert = 0;
   if (chooses && lists) {
     const float* logits = job.router_logits + block().FirstRow() * job.experts;
@@ -76,7 +80,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     }
     expert = choice.expert;
     if (blockIdx.x == 0 && threadIdx.x < kWarp) {
-      const ExpertChoice weighted = choice.Weighted(job.used);
+      const ExpertChoice weighted = choice.Weighted(job.used, job.expert_scales);
       if (LaneId() < job.used) block().Choices()[LaneId()] = weighted;
     }
   }
@@ -90,7 +94,6 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     NoteBegin(job.begin_times, blockDim.x - 1);
     if (kCanOverlap && is_told && job.hints != nullptr && blockIdx.x == 0) ClearHints(job.hints);
   });
-  TRACE(2);
   Output output(block(), 0, fetched);
   // Every warp comes to the same verdict on the guess.
   const bool misled = is_told && __any_sync(kAllLanes, expert != shared.chosen[block().seat.lane]);
@@ -106,14 +109,11 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     const int count = Uniform(items);
     const bool loads_first = kCanOverlap && warp < count && warp < job.loading_warps;
     if (!loads_first) AwaitStaging(1);
-    if (shared.round.tile == 0 && shared.round.first_slab == 0) TRACE(3);
     if (warp < count) {
       const Work work = {shared.items, count, block().staged, shared.table, shared.sums, loads_first};
       WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
                  [&](auto format) { MultiplyItems<kGroup>(format, work); });
     }
-    if (shared.round.tile == 0 && shared.round.first_slab == 0) TRACE(4);
-    TRACE(5);
     if (Uniform(Seat().warp < shared.round.done_warps ? 1 : 0) != 0) return AwaitSums();
     const Round round = shared.round;
     output.EndRound(block(), round);

@@ -88,7 +88,7 @@ struct Shared {
   Source sources[kMaxStaged];
   float sums[kRoundSlabs * kSlabRows];
   float squares[kMaxStaged];
-  float earlier_squares[kMaxGroup];  // Of the run's windows before this one.
+  float earlier_squares[kMaxMatVecGroup];  // Of the run's windows before this one.
   Round round;
   Team team;
   uint32_t first_tag;
@@ -168,8 +168,8 @@ struct Block {
     const int row = min(FirstRow() + index % group, job.rows - 1);
     if (job.side_by_side) {
       const Place place = Locate(job, slab);
-      shared.sources[index] =
-          Source::OfPair(job, *place.part, slab >= job.parts[1].first, row * place.part->copies + place.copy, place.offset);
+      shared.sources[index] = Source::OfPair(job, *place.part, slab >= job.parts[1].first,
+                                             row * place.part->copies + place.copy, place.offset);
     } else {
       shared.sources[index] = Source::OfRow(job, row, slab);
     }
@@ -211,8 +211,8 @@ struct Block {
         const auto once = [&] {
           if (index < WarpCount()) meanwhile();
         };
-        const float squares = StageSlab<aligned.value>(kind, job, team, source, seat.lane,
-                                                       staged + index * kSlabPitch, once);
+        const float squares =
+            StageSlab<aligned.value>(kind, job, team, source, seat.lane, staged + index * kSlabPitch, once);
         if (kind == Input::kRmsNorm) shared.squares[index] = squares;
         index += WarpCount();
       } while (index < count);

@@ -49,7 +49,8 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
     must_wait = 0;
 #endif
     MarkLoop<kGroup, Type::kType>();
-    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)), [&](int input, float sum) { sums[input] = sum; });
+    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)),
+                                   [&](int input, float sum) { sums[input] = sum; });
     next += WarpCount();
     sums += WarpCount() * kGroup * kSlabRows;
   } while (next < end);
@@ -66,8 +67,9 @@ TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) 
   if (kCanOverlap) AwaitStaging(work.loads_first ? 1 : 0);
 #pragma unroll 1
   for (int i = seat.warp; i < work.count; i += WarpCount()) {
-    slab.template Multiply<kGroup>(Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),
-                              [&](int input, float sum) { work.sums[(i * kSlabRows + slab.row()) * kGroup + input] = sum; });
+    slab.template Multiply<kGroup>(
+        Skip(work.staged + slab.first_col(), work.items[i].staged_bytes),
+        [&](int input, float sum) { work.sums[(i * kSlabRows + slab.row()) * kGroup + input] = sum; });
     load(i + WarpCount());
   }
 }

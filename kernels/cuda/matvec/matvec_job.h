@@ -12,7 +12,6 @@ namespace tandem::cuda::matvec {
 
 constexpr int kMaxStaged = 32;  // Slabs of input in shared memory.
 constexpr int kPlainRows = 4;   // Tile height of the float types, whose matrices are few rows but many bytes.
-constexpr int kMaxGroup = 4;    // Rows of the step that share a block.
 constexpr int kMaxParts = ProjectOp::kMaxTargets;
 
 // One matrix, or the `copies` chosen experts of one tensor.
@@ -60,6 +59,7 @@ struct Job {
   Input input;
 
   const float* router_logits;  // If set, the choices are made here and stored; else they are read.
+  const float* expert_scales;
   int experts, used;
   ExpertChoice* choices;
   const float* shared_logit;

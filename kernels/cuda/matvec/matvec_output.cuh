@@ -22,7 +22,8 @@ class Output {
     Floats fetched = {};
     if (!block.job.accumulate) return fetched;
     const Row row = Find(block, run);
-    if (row.present) ForEachInGroup(block, row, [&](int i, float* address) { fetched.of[i] = __ldcg(address); });
+    if (row.present)
+      ForEachInGroup(block, row, [&](int i, float* address) { fetched.of[i] = __ldcg(address); });
     return fetched;
   }
 
@@ -38,11 +39,13 @@ class Output {
     const Job& job = block.job;
     const int tile = round.run + OwnTile(block) - round.tile;
     const int slabs = tile >= 0 && tile < round.tiles ? round.slabs : 0;
-    const Floats* sums = reinterpret_cast<const Floats*>(block.shared.sums) + tile * slabs * kSlabRows + OwnRow(block);
+    const Floats* sums =
+        reinterpret_cast<const Floats*>(block.shared.sums) + tile * slabs * kSlabRows + OwnRow(block);
     auto& earlier = reinterpret_cast<Floats&>(block.shared.earlier_squares);
     const auto squares = [&] {
-      return AddInOrder(round.first_slab > 0 ? earlier : Floats{}, job.input.kind == Input::kRmsNorm ? round.slabs : 0,
-                        [&](int slab) { return reinterpret_cast<const Floats*>(block.shared.squares)[slab]; });
+      return AddInOrder(
+          round.first_slab > 0 ? earlier : Floats{}, job.input.kind == Input::kRmsNorm ? round.slabs : 0,
+          [&](int slab) { return reinterpret_cast<const Floats*>(block.shared.squares)[slab]; });
     };
     Row row = {};
     Ending endings[kGroup] = {};
@@ -51,7 +54,8 @@ class Output {
       if (row.present) {
         const Floats totals = squares();
 #pragma unroll
-        for (int i = 0; i < kGroup; ++i) endings[i] = Ending::Of(job, block.team, totals.of[i], addends_.of[i]);
+        for (int i = 0; i < kGroup; ++i)
+          endings[i] = Ending::Of(job, block.team, totals.of[i], addends_.of[i]);
       }
     } else if (round.ends_window && block.seat.thread == 0) {
       earlier = squares();
@@ -90,7 +94,7 @@ class Output {
     const Target target = block.shared.targets[OwnTile(block)];
     const int row = OwnRow(block);
     return {row < target.rows, kCanOverlap && target.is_hint, target.first_row + row, target.out + row,
- kGroup > 1 ? PlaceOf(block, run).part->rows : 0};
+            kGroup > 1 ? PlaceOf(block, run).part->rows : 0};
   }
 
   static TANDEM_DEVICE Place PlaceOf(const Block& block, int run) {

@@ -59,7 +59,7 @@ TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team
   const float4 head_weight = HeadWeight(kind, job.input, col);
   const float4 scale = team.unshift[lane % 2];
   const float sum_factor = team.sum_factor;
-  const bool weighted = kind == Input::kSwiGlu && job.side_by_side;
+  const bool weighted = IsGlu(kind) && job.side_by_side;
 
   AwaitPrevious();
   float4 x[2];
@@ -80,7 +80,7 @@ TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float4 value = ApplyInput(kind, job.input, x[half], factors[half], head_weight, squares[half]);
-    if (kind == Input::kSwiGlu) value = value * weight;
+    if (IsGlu(kind)) value = value * weight;
     *reinterpret_cast<float4*>(out + Padded(col) + half * kSlabPitch / 2) = value * scale;
     sums[half] = value.x + value.y + (value.z + value.w);
   }
@@ -94,7 +94,7 @@ template <typename Stage>
 TANDEM_DEVICE void WithInput(const Job& job, Stage stage) {
   if (!job.aligned) return stage(std::false_type(), job.input.kind);
   if (job.input.kind == Input::kRmsNorm) return stage(std::true_type(), Input::kRmsNorm);
-  if (job.input.kind == Input::kSwiGlu) return stage(std::true_type(), Input::kSwiGlu);
+  if (IsGlu(job.input.kind)) return stage(std::true_type(), Input::kSwiGlu);
   if (job.input.kind == Input::kGatedHeadNorm) return stage(std::true_type(), Input::kGatedHeadNorm);
   stage(std::true_type(), Input::kPlain);
 }

@@ -51,10 +51,14 @@ cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, siz
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
-  Call call(__func__);
-  if (mode != CUBLAS_DEFAULT_MATH) call.Report(Fault::kBeyondKepler, "the die has no tensor cores");
-  return call.Use<Blas>(handle) != nullptr ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_INITIALIZED;
+cublasStatus_t cublasGemmEx(cublasHandle_t /*handle*/, cublasOperation_t /*a_op*/, cublasOperation_t /*b_op*/,
+                            int /*m*/, int /*n*/, int /*k*/, const void* /*alpha*/, const void* /*a*/,
+                            cudaDataType /*a_type*/, int /*a_pitch*/, const void* /*b*/,
+                            cudaDataType /*b_type*/, int /*b_pitch*/, const void* /*beta*/, void* /*c*/,
+                            cudaDataType /*c_type*/, int /*c_pitch*/, cublasComputeType_t /*compute*/,
+                            cublasGemmAlgo_t /*algorithm*/) {
+  Call(__func__).Report(Fault::kBeyondKepler, "the die has no tensor cores");
+  return CUBLAS_STATUS_ARCH_MISMATCH;
 }
 
 cublasStatus_t cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t a_op, cublasOperation_t b_op, int m,

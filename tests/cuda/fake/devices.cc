@@ -104,6 +104,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
       {cudaDevAttrClockRate, 875000},
       {cudaDevAttrMemoryClockRate, 2505000},
       {cudaDevAttrGlobalMemoryBusWidth, card.memoryBusWidth},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, static_cast<int>(card.sharedMemPerBlock)},
       {cudaDevAttrL2CacheSize, card.l2CacheSize},
       {cudaDevAttrMaxThreadsPerMultiProcessor, card.maxThreadsPerMultiProcessor},
       {cudaDevAttrAsyncEngineCount, card.asyncEngineCount},

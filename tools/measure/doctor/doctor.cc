@@ -48,7 +48,8 @@ class Examiner {
              "none can be used, so their ECC, clocks, memory, link, kernels and transports are untested");
         if (by_hand || config_.kernels != KernelSet::kAuto) {
           Add({"dies", Verdict::kFailed,
-               (by_hand ? "--dies " + ToString(config_.dies) : "--kernels " + std::string(ToString(config_.kernels))) +
+               (by_hand ? "--dies " + ToString(config_.dies)
+                        : "--kernels " + std::string(ToString(config_.kernels))) +
                    " needs GPUs that cannot be used",
                "mend what failed above, name GPUs that nvidia-smi -L lists, or leave the flag out"});
           return std::move(*this).Result();
