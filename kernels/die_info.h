@@ -29,7 +29,9 @@ struct DieInfo {
   double prefill_tflops = 0;
   int multiprocessors = 0;  // Of a GPU, as are the rest.
   double gigahertz = 0;
-  bool tensor_cores = false;  // Prefill uses them.
+  bool tensor_cores = false;  // Our kernels use them, as from Turing on.
+  bool half_blas = false;     // cuBLAS does, as from Volta on.
+  bool exact = false;         // Under Math::kExact.
   int launch_choices = 0;     // The most ways to launch an op that tuning chooses among.
 
   // Each multiprocessor has four schedulers. Kepler's can issue two at once, which is not counted on.

@@ -1,7 +1,6 @@
 // An op or a step, for only the rows from `first` on. nvcc compiles this header too.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 
 #include "kernels/ops.h"
@@ -22,17 +21,6 @@ inline Input FromRow(Input input, size_t first, int cols) {
 inline ProjectOp FromRow(ProjectOp op, size_t first) {
   op.input = FromRow(op.input, first, op.targets[0].matrix.cols);
   for (ProjectOp::Target& target : op.targets) SkipRows(target.out, first, target.matrix.rows);
-  return op;
-}
-
-inline ExpertsUpOp FromRow(ExpertsUpOp op, size_t first) {
-  op.input = FromRow(op.input, first, std::max(op.gate.cols, op.shared_gate.cols));
-  SkipRows(op.router_logits, first, op.gate.count);
-  SkipRows(op.choices, first, op.used);
-  SkipRows(op.gate_out, first * op.used, op.gate.rows);
-  SkipRows(op.up_out, first * op.used, op.gate.rows);
-  SkipRows(op.shared_gate_out, first, op.shared_gate.rows);
-  SkipRows(op.shared_up_out, first, op.shared_gate.rows);
   return op;
 }
 

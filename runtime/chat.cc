@@ -24,6 +24,7 @@ Request MakeRequest(const ChatModel& model, ChatPrompt& prompt, const ReplySetti
   for (const Token token : model.tokenizer.suppressed())
     request.sampler.logit_bias[token] = -std::numeric_limits<float>::infinity();
   request.sampler.seed = settings.seed;
+  request.sampler.repeatable = settings.repeatable;
   request.max_tokens = settings.max_tokens;
   request.logprobs = settings.logprobs;
   request.top_logprobs = settings.top_logprobs;

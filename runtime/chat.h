@@ -41,6 +41,7 @@ struct ReplySettings {
   std::optional<int> penalty_window;  // If nothing else gives one.
   std::map<Token, float> logit_bias;
   uint64_t seed = 0;
+  bool repeatable = false;  // As in SamplerConfig.
 
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<std::string> stop;

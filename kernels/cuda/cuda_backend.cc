@@ -98,16 +98,16 @@ absl::StatusOr<DieInfo> Measure(const GpuInfo& gpu, int sms, size_t sharers, Mat
   // Experts see enough tokens each only in a long chunk, but on an old card that takes many seconds.
   info.prefill_rows = gpu.capability >= 70 ? 2048 : 512;
 
-  // A multiprocessor draws about 60 bytes a clock, and cuBLAS gets about 1,000 multiply-adds from its tensor
-  // cores, or 65 without them.
+  // A multiprocessor draws about 60 bytes a clock, and cuBLAS gets about 300 multiply-adds from its tensor
+  // cores (1,000 from Hopper on), or 65 without them.
   info.multiprocessors = sms;
   info.gigahertz = kilohertz / 1e6;
-  info.tensor_cores = gpu.capability >= 75 && math == Math::kFast;
   const double gigacycles = sms * info.gigahertz;
   const double memory_gb_per_s = 2 * (memory_kilohertz / 1e6) * bus_bits / 8;
   info.read_gb_per_s = std::min(0.8 * memory_gb_per_s / static_cast<double>(sharers), 60 * gigacycles);
   info.launch_us = 5;
-  info.prefill_tflops = gigacycles * (info.tensor_cores ? 2.0 : 0.13);
+  info.prefill_tflops =
+      gigacycles * (gpu.capability >= 70 && math == Math::kFast ? (gpu.capability >= 90 ? 2.0 : 0.6) : 0.13);
   return info;
 }
 

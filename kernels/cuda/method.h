@@ -23,17 +23,16 @@ constexpr bool UsesHalves(Method method) {
   return method == Method::kHalfTiles || method == Method::kHalfBlas;
 }
 
-// What the choice depends on, besides the product.
+// What the choice depends on, besides the product: these parts of a DieInfo.
 struct Arithmetic {
   bool exact = false;
-  bool half_blas = false;     // cuBLAS may use tensor cores, as from Volta on.
-  bool tensor_cores = false;  // Our kernels may, from Turing on.
+  bool half_blas = false;
+  bool tensor_cores = false;
   double bytes_per_us = 0;
   double instructions_per_us = 0;
 
-  static Arithmetic Of(const DieInfo& die, Math math, int architecture) {
-    const bool fast = math == Math::kFast;
-    return {!fast, fast && architecture >= 70, fast && architecture >= 75, 1e3 * die.read_gb_per_s,
+  static Arithmetic Of(const DieInfo& die) {
+    return {die.exact, die.half_blas || die.tensor_cores, die.tensor_cores, 1e3 * die.read_gb_per_s,
             die.instructions_per_us()};
   }
 };

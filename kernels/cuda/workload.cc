@@ -58,10 +58,7 @@ struct Factor {
 class Workload {
  public:
   Workload(const StepShape& step, const DieInfo& die)
-      : step_(step),
-        die_(die),
-        arithmetic_(Arithmetic::Of(die, Math::kFast, die.tensor_cores ? 75 : 37)),
-        rows_(step.rows) {}
+      : step_(step), die_(die), arithmetic_(Arithmetic::Of(die)), rows_(step.rows) {}
 
   std::vector<KernelWork> kernels;
 

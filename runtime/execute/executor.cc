@@ -276,9 +276,9 @@ absl::Status Executor::Launch(const StepPlan& step) {
 
 absl::Status Executor::Wait() {
   const absl::Cleanup unguard = [this] { limits_.EndStep(); };
+  if (program_.mtp) RETURN_IF_ERROR(FollowWithMtp(*launched_));
   RETURN_IF_ERROR(Finish(rows_));
   recorder_.Keep();
-  if (program_.mtp) RETURN_IF_ERROR(FollowWithMtp(*launched_));
   in_step_ = false;
   ++steps_;
   changed_.Notify();

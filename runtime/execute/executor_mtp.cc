@@ -1,5 +1,5 @@
-// The executor's part in drafting with the MTP block. Its ops are queued one by one, and only while no die
-// waits for another, so they need neither graphs nor a rehearsal.
+// The executor's part in drafting with the MTP block. Its ops are queued one by one, and only when no die
+// needs any more of this thread to end a wait, so they need neither graphs nor a rehearsal.
 #include "absl/cleanup/cleanup.h"
 #include "kernels/base/status.h"
 #include "runtime/execute/executor.h"
@@ -37,7 +37,8 @@ absl::Status Executor::EnqueueMtpInput(const StepPlan::Run& run, int row, int af
                   1);
 }
 
-// Gives the block its keys and values for a step that has ended, from the model's true states.
+// Gives the block its keys and values for a step, from the model's true states. It is queued while the step
+// runs.
 absl::Status Executor::FollowWithMtp(const StepPlan& step) {
   const MtpProgram& mtp = *program_.mtp;
   const size_t width = spec_.width;
@@ -52,8 +53,7 @@ absl::Status Executor::FollowWithMtp(const StepPlan& step) {
     if (run.has_drafts) RETURN_IF_ERROR(CopyRows(VerifiedResiduals(run.sequence), residuals, count));
     row += static_cast<int>(count);
   }
-  RETURN_IF_ERROR(EnqueueMtp(mtp.follow, MakeStep(step.rows, step.is_decode())));
-  return Finish(step.rows);
+  return EnqueueMtp(mtp.follow, MakeStep(step.rows, step.is_decode()));
 }
 
 absl::Status Executor::RunMtp(const StepPlan& step, int after) {

@@ -35,6 +35,7 @@ struct SamplerConfig {
   double min_p = 0;          // Drops tokens less likely than this fraction of the best.
 
   uint64_t seed = 0;
+  bool repeatable = false;  // Someone chose the seed, so no clock may have a say in how steps round.
 };
 
 // Of equal logits the lower token counts as better. A seed gives the same tokens from candidates as from

@@ -334,6 +334,9 @@ class SchedulerImpl final : public Scheduler {
     if (run.candidates == Engine::kAllLogits && running_.size() > 1) return 0;
     const int length = Held(entry) + Left(entry);
     const int wanted = info_.config.draft_tokens;
+    // Unless their number is given, it follows the clock; and here a row's last bits follow the step's size.
+    const bool sizes_round = info_.config.dies.kind != DieKind::kCpu && info_.config.math == Math::kFast;
+    if (wanted == 0 && sizes_round && entry.job->repeatable()) return 0;
     const int most = std::min(entry.job->DraftRoom(), wanted > 0 ? wanted : RunConfig::kMaxDraftTokens);
     const int pages =
         store_.MissingPages(entry.sequence, length + most) - store_.MissingPages(entry.sequence, length);

@@ -31,6 +31,7 @@ class SchedulerJob {
   const Outcome& outcome() const { return outcome_; }
 
   void Cancel() { cancelled_ = true; }
+  bool repeatable() const { return request_.sampler.repeatable; }
   bool cancelled() const { return cancelled_; }
 
   void LeaveQueue();

@@ -334,7 +334,9 @@ absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, RunConfig config, co
   const auto costs_nothing = [&](const absl::StatusOr<Plan>& plan) {
     return plan.ok() && plan->fit.ok() && plan->config.scheme == plain.config.scheme &&
            plan->config.context == plain.config.context && plan->config.chunk == plain.config.chunk &&
-           plan->config.sequences == plain.config.sequences;
+           plan->config.sequences == plain.config.sequences &&
+           std::none_of(plan->dies.begin(), plan->dies.end(),
+                        [](const auto& die) { return die.paged_bytes > 0; });
   };
   std::string reason = spec.mtp_fault.empty() ? "the model has no MTP block that tandem reads"
                                               : "the MTP block cannot be used: " + spec.mtp_fault;

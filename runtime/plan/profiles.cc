@@ -11,7 +11,7 @@ constexpr Profile kProfiles[] = {
     {"m40", "Tesla M40 24GB", 22945, 24, 4, 1.112, 180, 3.4, 512, false},
     {"p40", "Tesla P40", 22919, 30, 4, 1.531, 217, 5.9, 512, true},
     {"p100", "Tesla P100-PCIE-16GB", 16280, 56, 2, 1.329, 586, 4.8, 512, true},
-    {"v100", "Tesla V100-PCIE-16GB", 16160, 80, 4, 1.380, 718, 7.1, 2048, true},
+    {"v100", "Tesla V100-PCIE-16GB", 16160, 80, 4, 1.380, 718, 48, 2048, true, true},
 };
 
 }  // namespace
@@ -34,6 +34,7 @@ Machine ProfileMachine(const Profile& profile, const std::vector<int>& devices) 
     die.read_gb_per_s = profile.read_gb_per_s;
     die.launch_us = 5;
     die.prefill_tflops = profile.prefill_tflops;
+    die.half_blas = profile.half_blas;
     die.gigahertz = profile.gigahertz;
   }
   return machine;

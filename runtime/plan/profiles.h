@@ -20,6 +20,7 @@ struct Profile {
   double prefill_tflops;
   int prefill_rows;
   bool can_page;
+  bool half_blas = false;
 };
 
 absl::Span<const Profile> Profiles();

@@ -64,6 +64,16 @@ def test_a_run_shows_its_drafts_and_divides_each_step(
     assert "drafts were accepted" in " ".join(tandem("report", tmp_path / "r.json").stdout.split())
 
 
+def test_a_seed_repeats_though_the_number_of_drafts_follows_the_clock(
+    tandem: Tandem, reciting_model: Path, dies: str
+) -> None:
+    flags = [*ENDLESS, "--dies", dies, "--seed", 1]
+    adapting, fixed = (tandem("run", reciting_model, *flags, *more) for more in [[], ["--draft-tokens", 4]])
+    assert adapting.stdout == fixed.stdout
+    assert "drafts accepted" in fixed.stderr
+    assert dies.startswith("cpu") or "drafts accepted" not in adapting.stderr
+
+
 def test_the_server_counts_drafts_and_a_stop_string_cuts_a_burst(serve: Callable[..., Server]) -> None:
     body = {"prompt": [reciter.first_token("hello") + i for i in [0, 1, 2, 3, 4, 5, 0, 1, 2]]}
     with serve("--draft-tokens", 8) as server:

@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import runpy
 import sys
+import urllib.error
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -136,8 +138,13 @@ def test_the_load_script_prints_a_rate_for_each_count(server: Server) -> None:
     ).stdout
     assert [line.split()[0] for line in lines.splitlines()[2:]] == ["1", "8"]
     assert server.metric("generated_tokens_total") - before == 2 * 9 * 20
-    flags = ["--url", server.url, "--tokens", 20, "--rounds", 1, "--clients", 2, "--constrained"]
-    assert run(sys.executable, SCRIPTS / "load.py", *flags).stdout.splitlines()[2].split()[0] == "2"
+
+
+def test_the_load_script_can_ask_for_a_constraint(server: Server) -> None:
+    load = runpy.run_path(str(SCRIPTS / "load.py"))
+    assert load["stream"](server.url, [5], 20, {"json_schema": load["PEOPLE"]}).tokens == 20
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        load["stream"](server.url, [5], 20, {"json_schema": {"type": "no such"}})
 
 
 @pytest.mark.parametrize("requests", [60, pytest.param(2000, marks=pytest.mark.full)])

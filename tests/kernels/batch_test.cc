@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/method.h"
 #include "tests/kernels/op_test.h"
-#include "tests/support/environment.h"
 
 namespace tandem {
 namespace {
@@ -32,7 +32,6 @@ class BatchTest : public OpTest {
   void CheckProject(DType type, int rows, int cols, Input::Kind kind, int sequences) {
     BeginCase(absl::StrFormat("%s %dx%d, input kind %d, %d rows", std::string(InfoOf(type).name), rows, cols,
                               kind, sequences));
-    all_f32_ = type == DType::kF32;
     ProjectOp op;
     op.input = {kind, Bell(sequences, cols), Bell(sequences, cols), Bell(1, cols), 0.01F, 32};
     op.accumulate = true;
@@ -45,7 +44,6 @@ class BatchTest : public OpTest {
     BeginCase(absl::StrFormat("%s and %s, %d of %d, hidden %d, widths %d+%d, %d rows",
                               std::string(InfoOf(e.type).name), std::string(InfoOf(e.shared_type).name),
                               e.used, e.count, e.hidden, e.routed, e.shared, sequences));
-    all_f32_ = e.type == DType::kF32 && e.shared_type == DType::kF32;
     const int routed = e.used * e.routed;
     const Floats logits = random().Bell(static_cast<size_t>(sequences) * e.count);
     ExpertsUpOp up;
@@ -94,6 +92,17 @@ class BatchTest : public OpTest {
 
   const float* Bell(size_t rows, int width) { return Constant(random().Bell(rows * width)); }
 
+  template <typename AnyOp>
+  cuda::Method MethodOf(const AnyOp& op, int sequences) const {
+    if (!GetParam().cuda || !fast() || sequences <= 2) return cuda::Method::kMatVec;
+    const auto die = cuda::Arithmetic::Of(backend().info());
+    if constexpr (std::is_same_v<AnyOp, ProjectOp>) {
+      return cuda::MethodFor(die, op.targets[0].matrix, sequences);
+    } else {
+      return cuda::MethodFor(die, op, sequences);
+    }
+  }
+
   // `next_row` moves on what the lists do not name.
   template <typename AnyOp, typename NextRow>
   void Compare(const AnyOp& op, int sequences, const std::vector<Rows<float>>& outputs,
@@ -121,17 +130,15 @@ class BatchTest : public OpTest {
       const Floats single = Read(alone[i], before[i].size());
       float largest = 0;
       for (const float value : single) largest = std::max(largest, std::abs(value));
-      const bool rounds = !all_f32_ && NewestArchitectureWanted() >= 75;
-      const bool by_tiles =
-          GetParam().cuda && fast() && sequences > (rounds ? cuda::kFewRows : cuda::kFewFloatRows);
-      const float bound = by_tiles ? (rounds ? kTensorCoreBound : kFloatBound) * largest : 0;
+      const cuda::Method method = MethodOf(op, sequences);
+      const float bound = method == cuda::Method::kMatVec
+                              ? 0
+                              : (UsesHalves(method) ? kTensorCoreBound : kFloatBound) * largest;
       const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
       if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
         Fail(absl::StrFormat("output %d differs in a batch by more than %g", i, bound));
     }
   }
-
-  bool all_f32_ = false;
 };
 
 INSTANTIATE_TEST_SUITE_P(All, BatchTest, testing::ValuesIn(AllDevices()), testing::PrintToStringParamName());

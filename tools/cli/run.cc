@@ -171,6 +171,7 @@ class RunCommand final : public Command {
     if (max_tokens_ >= 0) settings_.max_tokens = max_tokens_;
     settings_.logit_bias = sampling_.logit_bias;
     settings_.seed = sampling_.seed ? *sampling_.seed : std::random_device()();
+    settings_.repeatable = sampling_.seed.has_value();
     return absl::OkStatus();
   }
 

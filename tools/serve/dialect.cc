@@ -113,6 +113,7 @@ void ReadSampling(const Fields& fields, const ServedModel& model, Job& job) {
   settings.repeat_last_n = fields.Integer("repeat_last_n", -1, INT_MAX);
 
   job.reply.seed = fields["seed"].is_null() && model.seed ? *model.seed : ReadSeed(fields);
+  job.reply.repeatable = fields["seed"].is_null() ? model.seed.has_value() : fields["seed"] != -1;
   job.reply.logit_bias = model.logit_bias;
   ReadLogitBias(fields, model.engine.vocabulary, job.reply.logit_bias);
 }

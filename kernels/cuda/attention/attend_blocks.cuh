@@ -1,8 +1,7 @@
 // Attention for a long run, on tensor cores, in the manner of FlashAttention-2 (arXiv 2307.08691).
 //
-// Work:    a block takes 128 or 256 queries that share a KV head, and one split of their keys. A warp keeps
-// its
-//          queries and its sums in registers.
+// Work:    a block takes 128 or 256 queries that share a KV head, and one split of their keys. A warp
+//          keeps its queries and its sums in registers.
 // Traffic: keys and values pass through shared memory, 32 at a time, while the 32 before are multiplied.
 #pragma once
 

@@ -94,7 +94,8 @@ void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step, int run_ro
 
 namespace tandem::cuda {
 
-// In a short step, each row attends as if it were a run of its own, so the launches suit any runs.
+// In a short step, each row attends as if it were a run of its own, so the launches suit any runs. So
+// does a short run in a long step, which then has the same bits.
 void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step) {
   using attention::LaunchFor;
   const auto launch = op.cache_type == DType::kQ8_0  ? LaunchFor<ByteCache>
@@ -102,7 +103,7 @@ void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step) {
                                                      : LaunchFor<FloatCache<float>>;
   if (step.is_short()) return launch(queue, op, step, 1);
   ForEachPart(op, step, [&](const AttentionOp& rows, const Step& part) {
-    launch(queue, rows, part, part.single_rows ? 1 : part.rows);
+    launch(queue, rows, part, part.single_rows || part.is_short() ? 1 : part.rows);
   });
 }
 

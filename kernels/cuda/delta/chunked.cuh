@@ -2,11 +2,10 @@
 //
 // Let the rows of Q, K and V be a chunk's normalised tokens, and M the state. D[i][j] is the decay from token
 // j to token i, and 0 for j > i; G[i] is that from the chunk's start. B has the betas on its diagonal.
-//     T = D * ((I + B * below the diagonal of K K')^-1 B)      P = D * (Q K')      for all chunks at once
-//     R = T (V - G K M')      O = G Q M' + P R      M = G[15] M + R' diag(D[15]) K      for one after the
-//     other
-// Each factor is the sum of two halves, which keeps 22 bits. Q, K, T and P are at most 1; the rest are
-// scaled.
+// For all chunks at once, and then for one after the other:
+//     T = D * ((I + B * below the diagonal of K K')^-1 B)      P = D * (Q K')
+//     R = T (V - G K M')      O = G Q M' + P R      M = G[15] M + R' diag(D[15]) K
+// Each factor is the sum of two halves, which keeps 22 bits. Q, K, T and P are small; the rest are scaled.
 #pragma once
 
 #include "kernels/cuda/delta/tokens.cuh"

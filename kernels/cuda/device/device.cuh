@@ -85,7 +85,7 @@ TANDEM_DEVICE void AwaitPrevious() {
 #endif
 }
 
-// A hint, to be given only under Queue::dependent_launch. Both arguments are multiples of 16.
+// A hint, which cards before Hopper ignore. Both arguments are multiples of 16.
 TANDEM_DEVICE void PrefetchToL2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12000
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));

@@ -12,13 +12,18 @@ using tiles::Part;
 template <typename Unit>
 constexpr int kEntryBytes = Unit::kPitch * sizeof(uint4);
 
-// The most slabs of inputs that a block stages at once, which leaves room for other blocks.
+// The most slabs of inputs that a block stages at once. Where the die allows, 64 leave room for more blocks.
 template <typename Unit>
 int MostEntries(const Queue& queue) {
   constexpr int kOtherBytes = 3 << 10;
   if (!Unit::kHalves) return 2 * Unit::kTokens;
   return std::min(64,
                   ((queue.shared_bytes - kOtherBytes) / kEntryBytes<Unit> - Unit::kSpare) / Unit::kStages);
+}
+
+template <typename Unit>
+int MostTokens(const Queue& queue) {
+  return std::min(Unit::kTokens, MostEntries<Unit>(queue) / 8 * 8);
 }
 
 constexpr int kMostPassSlabs = 8;  // Longer blocks end too unevenly.
@@ -34,6 +39,7 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
   Sharing sharing = {
       {{}, product.count, product.rows, product.accumulate, 0, 0, product.order, product.times}, 0};
   const int pairs = product.rows * product.used;
+  const int most_tokens = MostTokens<Unit>(queue);
   int warps[TileProduct::kMaxFactors] = {};
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
@@ -41,13 +47,13 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
     const Matrix& matrix = part.factor.matrix;
     part.slab_bytes = IsQuantized(matrix.type) ? static_cast<int>(SlabBytes(matrix.type)) : 0;
     part.expert_bytes = ExpertBytes(matrix);
-    part.tokens = std::min(product.rows, Unit::kTokens);
+    part.tokens = std::min(product.rows, most_tokens);
     int busy_batches = 0;
     if (part.factor.pairs_per_input > 0) {
-      part.batches = ExpertOrder::MostBatches(matrix.count, pairs, Unit::kTokens);
-      busy_batches = std::max(pairs / Unit::kTokens, std::min(matrix.count, pairs));
+      part.batches = ExpertOrder::MostBatches(matrix.count, pairs, most_tokens);
+      busy_batches = std::max(pairs / most_tokens, std::min(matrix.count, pairs));
     } else {
-      part.tokens = std::min(part.tokens, EvenBatch(product.rows, Unit::kTokens));
+      part.tokens = std::min(part.tokens, EvenBatch(product.rows, most_tokens));
       busy_batches = part.batches = CeilDiv(product.rows, part.tokens);
     }
     sharing.warps += warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
@@ -142,7 +148,7 @@ int TileTokens(const Queue& queue, const TileProduct& product) {
   }
   if (usual <= kLeastTileTokens) return kLeastTileTokens;
   const bool wide = usual > 16 && Share<WideUnit>(queue, product).warps >= 8 * queue.sms;
-  return wide ? WideUnit::kTokens : 16;
+  return wide ? MostTokens<WideUnit>(queue) : 16;
 }
 
 void LaunchTiles(Queue& queue, const TileProduct& product) {

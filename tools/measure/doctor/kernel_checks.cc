@@ -268,12 +268,14 @@ std::vector<KernelCase> KernelCases() {
            model,
            {kAttention},
            kv});
+      cases.back().also_fast = kv != DType::kF32;
     }
   }
 
   TinyModel recurrent = Smallest("qwen35");
   recurrent.layers = recurrent.attention_interval = 2;
   cases.push_back({"delta rule", recurrent, {kDeltaRule, TypeName(DType::kF32)}});
+  cases.back().also_fast = true;
 
   TinyModel wordy = Smallest("llama");
   wordy.width = 32;
@@ -287,7 +289,7 @@ std::vector<KernelCase> KernelCases() {
   tall.width = 1280;
   tall.vocabulary = 21000;
   cases.push_back({"long products", tall, {TypeName(DType::kQ3_K), kDeltaRule}});
-  cases.back().every_shape = true;
+  cases.back().every_shape = cases.back().also_fast = true;
   return cases;
 }
 
