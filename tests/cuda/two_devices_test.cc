@@ -71,16 +71,16 @@ TEST_P(CombinationTest, KeepsEveryRuleFromStartToShutdown) {
 INSTANTIATE_TEST_SUITE_P(All, CombinationTest, testing::ValuesIn(Combinations()),
                          testing::PrintToStringParamName());
 
-TEST_F(TwoDevicesTest, DraftsAreOffUnlessAskedForAndThenKeepEveryRule) {
+TEST_F(TwoDevicesTest, DraftsKeepEveryRule) {
   for (const char* flags : {"scheme=single", "scheme=tp comm=peer", "scheme=tp comm=nccl",
                             "scheme=layer comm=copy", "scheme=stream stream-share=0.3 comm=host"}) {
-    ASSERT_OK(Run(flags));
-    EXPECT_THAT(log_.str(), HasSubstr("auto: --draft off ("));
+    ASSERT_OK(Run(absl::StrCat(flags, " draft=off")));
     const int plain_launches = token_launches_;
     ASSERT_OK(Run(absl::StrCat(flags, " draft=lookup")));
     EXPECT_EQ(late_allocations_, 0);
     EXPECT_EQ(token_launches_, plain_launches) << flags;
-    ASSERT_OK(Run(absl::StrCat(flags, " draft=mtp")));
+    ASSERT_OK(Run(flags));
+    EXPECT_THAT(log_.str(), HasSubstr("auto: --draft mtp ("));
     EXPECT_EQ(late_allocations_, 0);
   }
   EXPECT_OK(Run("scheme=tp draft=mtp", {},
@@ -181,12 +181,12 @@ TEST_F(TwoDevicesTest, AHookChoosesTheLaunchShape) {
 
 // A first launch loads the kernel, which can wait for ever for another die's that is waiting for this one.
 TEST_F(TwoDevicesTest, EveryDecodeKernelFirstRunsBeforeAnyDieWaits) {
-  ASSERT_OK(Run("scheme=layer"));
+  ASSERT_OK(Run("scheme=layer draft=off"));
   for (const int device : {1, 2}) {
-    bool in_prefill = false;  // Of the warm-up: the first pass with exchanges.
+    bool in_prefill = false;  // Of the first long step, which no warm-up has.
     int matvecs = 0;
     for (const std::string& name : machine_->FirstLaunches(device)) {
-      in_prefill |= absl::StrContains(name, "PrepareInput");
+      in_prefill |= absl::StrContains(name, "6ChooseE");
       for (const char* kernel : {"matvec", "Decode", "Attend", "Join", "FindMaxima", "Gather"})
         EXPECT_FALSE(in_prefill && absl::StrContains(name, kernel)) << name;
       matvecs += absl::StrContains(name, "matvec") ? 1 : 0;

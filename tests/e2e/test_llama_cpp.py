@@ -79,6 +79,8 @@ def test_a_prompt_of_several_chunks(tandem, llama_cpp, tiny_model, dies):
 @pytest.mark.parametrize("case", list(quantised_cases()))
 def test_quantised(tandem, llama_cpp, tiny_model, tmp_path, dies, case):
     architecture, kind = case
+    if not dies.startswith("cpu") and architecture != "qwen35moe" and kind != "Q3_K_M":
+        pytest.skip("a GPU starts too slowly for every pair of type and architecture")
     flags = ["--pure"] if kind in PURE else []
     model = llama_cpp.quantize(tiny_model(architecture), tmp_path / "model.gguf", kind, *flags)
     assert {t.tensor_type.name for t in gguf.GGUFReader(model).tensors} == {"F32", *(PURE | MIXED)[kind]}

@@ -78,7 +78,7 @@ def test_dies_and_sequences_are_as_listed(tandem, full_size):
     assert stages == [(0, 20)] * 2 + [(20, 10)] * 2 + [(30, 10)] * 2
 
     def cache_bytes(sequences, tokens):
-        pool = ["--ctx", 1024, "--parallel", sequences, "--cache-tokens", tokens]
+        pool = ["--ctx", 1024, "--parallel", sequences, "--cache-tokens", tokens, "--draft", "off"]
         return plan(tandem, *flags, *pool)["dies"][0]["cache_bytes"]
 
     # The first die has half of 15 recurrent states, and one KV head of 5 attention layers.

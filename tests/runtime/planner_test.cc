@@ -202,7 +202,7 @@ TEST_F(PlannerTest, CountsWeightsAndCachesOnce) {
   for (const char* scheme : {"tp", "stream", "layer"}) {
     for (const auto& [kv, bytes] :
          {std::pair{"f16", 2.0}, std::pair{"q8_0", 34 / 32.0}, std::pair{"f32", 4.0}}) {
-      const Plan plan = PlanOf(absl::StrCat("ctx=32768 scheme=", scheme, " kv=", kv));
+      const Plan plan = PlanOf(absl::StrCat("draft=off ctx=32768 scheme=", scheme, " kv=", kv));
       EXPECT_OK(plan.fit);
       EXPECT_OK(Validate(plan.config));
       EXPECT_NEAR(Sum(plan, &DiePlan::weight_bytes) / file_bytes, 1.005, 0.005) << scheme;
@@ -245,7 +245,7 @@ TEST_F(PlannerTest, TheRefusalNamesJustTheRemediesThatWork) {
 }
 
 TEST_F(PlannerTest, TheChunkGivesWayAndThenTheContextButOnlyOnAuto) {
-  const Plan roomy = PlanOf("scheme=tp ctx=32768");
+  const Plan roomy = PlanOf("scheme=tp ctx=32768 draft=off");
   EXPECT_EQ(std::pair(roomy.config.chunk, roomy.config.context), std::pair(512, 32768));
   const size_t needed = std::max(roomy.dies[0].total_bytes, roomy.dies[1].total_bytes);
   const auto short_of = [&](size_t bytes) {
@@ -407,7 +407,8 @@ TEST_F(PlannerTest, ManagedMemoryPagesOnlyWhereTheCardCan) {
               AllOf(HasSubstr("largest context"), Not(HasSubstr("cannot page"))));
 
   machine_.dies[0].free_bytes = 24000 * kMiB;
-  const Plan resident = PlanOf("scheme=single ctx=32768");
+  const Plan resident = PlanOf("scheme=single ctx=32768 draft=off");
+  EXPECT_EQ(paged.config.draft, Draft::kOff);  // Its spare state would push more weights out.
   EXPECT_EQ(paged.dies[0].paged_bytes, resident.dies[0].total_bytes - 11441 * kMiB);
   EXPECT_GT(paged.predicted_ms, resident.predicted_ms + 20);  // The head alone: 218 MB at 10 GB/s.
 }

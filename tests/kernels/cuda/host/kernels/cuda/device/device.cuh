@@ -37,6 +37,7 @@ T __ldg(const T* address) {
 }
 
 inline float __uint_as_float(uint32_t bits) { return BitCast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return BitCast<uint32_t>(value); }
 inline float HalfBits(uint32_t bits) { return HalfToFloat(bits); }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
