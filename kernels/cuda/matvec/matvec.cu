@@ -134,7 +134,8 @@ void LaunchBlocks(Queue& queue, Job& job, int tiles) {
   // A group's registers leave room for 768 threads. Of two blocks that fit, both often land on one
   // multiprocessor.
   if (queue.tuning.shape == 0 && group > 1 && tuning.shape != 7) tuning = {tuning.shape == 3 ? 6 : 9, false};
-  const BlockShape shape = kShapes[tuning.shape - 1];
+  BlockShape shape = kShapes[tuning.shape - 1];
+  if (group > 1 && !queue.dependent_launch) shape.threads = std::min(shape.threads, matvec::kOldGroupThreads);
   job.early = tuning.early;
   job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs * group, matvec::kMaxStaged)) : 1;
   job.round_tiles = kRoundSlabs / group / job.window_slabs;

@@ -18,16 +18,18 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxThreads = 512;
 #endif
 
-// Several rows need more registers: 80, and on a K80 all that they like.
+// Several rows need more registers: 80, and on a K80 all that they like. Code for Maxwell and Pascal has only
+// 32 K for a block.
+constexpr int kOldGroupThreads = 384;  // The most, where kernels do not overlap.
 #if __CUDA_ARCH__ == 370
-constexpr int kMaxGroupThreads = 512;
+constexpr int kGroupThreads = 512, kGroupBlocks = 2;
+#elif __CUDA_ARCH__ < 700
+constexpr int kGroupThreads = kOldGroupThreads, kGroupBlocks = 2;
 #else
-constexpr int kMaxGroupThreads = 768;
+constexpr int kGroupThreads = 768, kGroupBlocks = 1;
 #endif
-constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : kMaxGroupThreads; }
-constexpr int MinBlocks(int group) {
-  return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : HalfSmBlocks() - 1;
-}
+constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : kGroupThreads; }
+constexpr int MinBlocks(int group) { return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : kGroupBlocks; }
 
 template <int kGroup>
 __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(const Job job) {
