@@ -183,8 +183,8 @@ class Workload {
     for (const auto& [matrix, used] : factors) {
       const double times = groups * std::max(used, 1);
       product.weight_bytes += times * Bytes(matrix);
-      product.instructions +=
-          times * Slabs(matrix) * (CountsOf(matrix.type).multiply[group / 2] + kListItems / 32.0);
+      const int per_slab = CountsOf(matrix.type).multiply[group / 2];
+      product.instructions += times * Slabs(matrix) * (per_slab + kListItems / 32.0);
       results += times * matrix.rows_in_range();
       slabs += times * Slabs(matrix);
     }

@@ -6,11 +6,11 @@
 #include "kernels/row_slice.h"
 
 namespace tandem::cuda {
+namespace delta {
 namespace {
 
 // Runs start at no more than the first `starts` rows.
 void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
-  using namespace delta;
   if (step.single_rows) {
     // Whole heads repeat the least work; parts of them occupy more of a large die.
     const int heads = op.value_heads * step.rows;
@@ -38,10 +38,12 @@ void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
 }
 
 }  // namespace
+}  // namespace delta
 
 void LaunchDelta(Queue& queue, const DeltaOp& op, const Step& step) {
-  if (step.is_short()) return LaunchRuns(queue, op, step, step.rows);
-  ForEachPart(op, step, [&](const DeltaOp& rows, const Step& part) { LaunchRuns(queue, rows, part, 1); });
+  if (step.is_short()) return delta::LaunchRuns(queue, op, step, step.rows);
+  ForEachPart(op, step,
+              [&](const DeltaOp& rows, const Step& part) { delta::LaunchRuns(queue, rows, part, 1); });
 }
 
 }  // namespace tandem::cuda
