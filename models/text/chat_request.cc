@@ -1,6 +1,7 @@
 #include "models/text/chat_request.h"
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -145,6 +146,35 @@ absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path, si
   return message;
 }
 
+// Puts the results in [first, last) in the order of `calls`, if each names one: by its id or, as Ollama's
+// clients do, by its function. Of equal calls, the first gets the first result.
+void OrderResults(const Json& calls, const Json::iterator& first, const Json::iterator& last) {
+  if (last - first < 2) return;
+  const bool by_id = first->contains("tool_call_id");
+  const char* key = by_id ? "tool_call_id" : "name";
+  std::multimap<Json, size_t> unanswered;
+  for (const Json& call : calls)
+    unanswered.emplace(by_id ? MemberOf(call, "id") : call["function"]["name"], unanswered.size());
+  std::map<size_t, Json> ordered;
+  for (auto result = first; result != last; ++result) {
+    const auto [call, end] = unanswered.equal_range(MemberOf(*result, key));
+    if (call == end) return;
+    ordered.emplace(call->second, *result);
+    unanswered.erase(call);
+  }
+  std::transform(ordered.begin(), ordered.end(), first, [](auto& entry) { return std::move(entry.second); });
+}
+
+// Most templates show no ids, so only its place tells the model which call a result answers.
+void OrderResults(Json& messages) {
+  for (auto next = messages.begin(); next != messages.end();) {
+    const Json& calls = MemberOf(*next, "tool_calls");
+    const auto first = ++next;
+    next = std::find_if(first, messages.end(), [](const Json& message) { return message["role"] != "tool"; });
+    OrderResults(calls, first, next);
+  }
+}
+
 }  // namespace
 
 void AppendParagraph(std::string& text, std::string_view more) {
@@ -187,6 +217,7 @@ absl::StatusOr<Json> TemplateVariables(const Json& request) {
     ASSIGN_OR_RETURN(Json message, PlainMessage(messages[i], absl::StrCat("messages[", i, "]"), values));
     variables["messages"].push_back(std::move(message));
   }
+  OrderResults(variables["messages"]);
 
   if (const Json& tools = MemberOf(request, "tools"); !tools.is_null()) {
     if (!tools.is_array() ||

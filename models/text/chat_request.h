@@ -25,7 +25,7 @@ absl::Status CheckRequestShape(const nlohmann::ordered_json& request);
 // `add_generation_prompt`. Every message has a string `role` and a string `content`, and no null field; the
 // `arguments` of its tool calls are objects. Roles such as `User`, `human` and `function` have their usual
 // names. An assistant's `reasoning` or `thinking` is also its `reasoning_content`, and its `function_call` is
-// in `tool_calls`. An error names the field at fault.
+// in `tool_calls`. Tools' results are in the order of their calls. An error names the field at fault.
 absl::StatusOr<nlohmann::ordered_json> TemplateVariables(const nlohmann::ordered_json& request);
 
 }  // namespace tandem

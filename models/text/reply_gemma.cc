@@ -46,22 +46,6 @@ ReadCalls ReadGemmaCall(ReplyCursor& text, const ToolSchemas& tools) {
   return std::vector<ToolCall>{{tool->first, *std::move(arguments)}};
 }
 
-// The model sees no ids, so results must come in the order of their calls.
-void OrderResults(Json& messages) {
-  for (auto message = messages.begin(); message != messages.end();) {
-    std::map<std::string, size_t> places;
-    for (const Json& call : MemberOf(*message, "tool_calls"))
-      places.emplace(MemberOf(call, "id").dump(), places.size());
-    const auto first = ++message;
-    message = std::find_if(first, messages.end(), [](const Json& next) { return next["role"] != "tool"; });
-    const auto place = [&](const Json& result) {
-      const auto found = places.find(MemberOf(result, "tool_call_id").dump());
-      return found == places.end() ? places.size() : found->second;
-    };
-    std::stable_sort(first, message, [&](const Json& a, const Json& b) { return place(a) < place(b); });
-  }
-}
-
 // The templates name a result by its call's id, and take two that have none for the same. The first ones
 // know results only as a list in the message of the calls.
 Json WithNamedResults(Json messages, bool as_list) {
@@ -134,7 +118,6 @@ void AdaptToGemma(std::string_view source, Json& request, ToolSchemas&) {
   } else {
     messages = WithTextBeforeCalls(std::move(messages));
   }
-  OrderResults(messages);
   messages = WithNamedResults(std::move(messages), /*as_list=*/!HasText(source, "tool_call_id"));
 }
 

@@ -1,6 +1,5 @@
 #include "models/text/reply_history.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -11,8 +10,6 @@ namespace tandem {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-constexpr size_t kMaxResultsApart = 256;
 
 }  // namespace
 
@@ -60,11 +57,6 @@ Json WithOneCallPerMessage(Json messages) {
       message["tool_calls"] = Json::array({call});
       result.push_back(std::exchange(message, {{"role", message["role"]}, {"content", ""}}));
       // The model sees no ids, so each result must come straight after its call.
-      for (size_t i = next; i < std::min(end, next + kMaxResultsApart) && call.contains("id"); ++i) {
-        if (MemberOf(messages[i], "tool_call_id") != call["id"]) continue;
-        std::swap(messages[next], messages[i]);
-        break;
-      }
       if (next < end) result.push_back(std::move(messages[next++]));
     }
   }

@@ -1,6 +1,5 @@
 #include "tools/serve/transcript.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -48,7 +47,7 @@ void Transcript::AddThinking(const Fields& from, std::string text, const char* p
 
 void Transcript::AddCall(const Fields& from, const char* id, const std::string& name, const Json& arguments) {
   const std::string call_id = RequiredText(from, id);
-  calls_[call_id] = {call_count_++, name};
+  functions_[call_id] = name;
   Message& reply = Continue(from, "assistant");
   Json& call = reply.calls.emplace_back();
   call["id"] = call_id;
@@ -59,11 +58,12 @@ void Transcript::AddCall(const Fields& from, const char* id, const std::string& 
 }
 
 void Transcript::AddResult(const Fields& from, const char* id, const std::string& text) {
-  const auto call = calls_.find(RequiredText(from, id));
-  if (call == calls_.end()) return from.Reject(id, "be the id of an earlier call; send the whole history");
+  const auto call = functions_.find(RequiredText(from, id));
+  if (call == functions_.end())
+    return from.Reject(id, "be the id of an earlier call; send the whole history");
   Message& result = messages_.emplace_back(Message{"tool", from.path(), text});
   result.call_id = call->first;
-  result.answered = call->second;
+  result.function = call->second;
 }
 
 void Transcript::AddTool(const Fields& from, Json tool) {
@@ -74,14 +74,6 @@ void Transcript::AddTool(const Fields& from, Json tool) {
 }
 
 Json Transcript::TakeMessages() {
-  // Most templates show no ids, so only its place tells the model which call a result answers.
-  const auto is_result = [](const Message& message) { return message.role == "tool"; };
-  for (auto end = messages_.begin(); end != messages_.end();) {
-    const auto begin = std::find_if(end, messages_.end(), is_result);
-    end = std::find_if_not(begin, messages_.end(), is_result);
-    std::stable_sort(begin, end,
-                     [](const Message& a, const Message& b) { return a.answered.order < b.answered.order; });
-  }
   Json messages = Json::array();
   for (Message& given : messages_) {
     const std::string path = absl::StrCat("messages[", messages.size(), "]");
@@ -93,9 +85,9 @@ Json Transcript::TakeMessages() {
     message["content"] = std::move(given.content);
     if (!given.reasoning.empty()) message["reasoning_content"] = std::move(given.reasoning);
     if (!given.calls.empty()) message["tool_calls"] = std::move(given.calls);
-    if (!is_result(given)) continue;
+    if (given.role != "tool") continue;
     message["tool_call_id"] = given.call_id;
-    message["name"] = given.answered.name;
+    message["name"] = given.function;
   }
   return messages;
 }

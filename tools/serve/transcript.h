@@ -34,10 +34,6 @@ class Transcript {
   absl::Status SetPrompt(Json& request, const ServedModel& model, Job& job);
 
  private:
-  struct Call {
-    size_t order = 0;
-    std::string name;
-  };
   struct Message {
     std::string role;
     std::string origin;
@@ -45,8 +41,8 @@ class Transcript {
     std::string reasoning = {};
     Json calls = Json::array();
     std::vector<std::string> call_origins = {};
-    std::string call_id = {};  // Of a result, as is `answered`.
-    Call answered = {};
+    std::string call_id = {};  // Of a result, as is `function`.
+    std::string function = {};
   };
 
   Message& Continue(const Fields& from, const std::string& role);
@@ -54,8 +50,7 @@ class Transcript {
   absl::Status NameOrigin(const absl::Status& error) const;
 
   std::vector<Message> messages_;
-  std::map<std::string, Call> calls_;  // By id.
-  size_t call_count_ = 0;
+  std::map<std::string, std::string> functions_;  // Of the calls, by id.
   Json tools_ = Json::array();
   std::map<std::string, std::string> origins_;  // From paths in the chat to the client's.
 };

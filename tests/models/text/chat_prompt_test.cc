@@ -194,6 +194,31 @@ constexpr const char* kTwoCalls = R"([{"role": "user", "content": "U"},
                                          {"id": "b", "function": {"name": "f"}}]},
     {"role": "tool", "tool_call_id": "b", "content": "B"}, {"role": "tool", "tool_call_id": "a", "content": "A"}])";
 
+TEST_F(ChatPromptTest, PutsResultsInTheOrderOfTheirCalls) {
+  // Each letter is a call, which has it for its id and its name, or a result that names one by `key`.
+  const auto shown = [&](const std::string& calls, const std::string& results, const char* key) {
+    request_["messages"] = Json::parse(R"([{"role": "user", "content": "U"}, {"role": "assistant"}])");
+    for (const char letter : calls) {
+      const std::string name(1, letter);
+      request_["messages"][1]["tool_calls"].push_back({{"id", name}, {"function", {{"name", name}}}});
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      request_["messages"].push_back(
+          {{"role", "tool"}, {key, results.substr(i, 1)}, {"content", std::to_string(i)}});
+    }
+    return Text(
+        Prepare(kJsonForm, "{{ tools }}{% for m in messages %}{{ m.tool_calls }}{{ m.content }}{% endfor %}")
+            .value());
+  };
+  for (const char* key : {"tool_call_id", "name"}) {
+    SCOPED_TRACE(key);
+    EXPECT_THAT(shown("abc", "cab", key), EndsWith("]120"));
+    EXPECT_THAT(shown("aba", "aba", key), EndsWith("]012"));
+    EXPECT_THAT(shown("aba", "baa", key), EndsWith("]102"));
+    EXPECT_THAT(shown("abc", "xba", key), EndsWith("]012"));
+  }
+}
+
 TEST_F(ChatPromptTest, GivesLlamaOneCallAndItsResultAtATime) {
   request_["messages"] = Json::parse(kTwoCalls);
   EXPECT_EQ(Text(Prepare("{# <|python_tag|> single tool-calls #}", kCallTurns).value()),
@@ -214,7 +239,7 @@ TEST_F(ChatPromptTest, GivesMistralIdsOfNineCharactersAndOneTextATurn) {
   const std::string calls =
       R"(assistant:call00000{"name": "f", "arguments": {"n": 1}}call00001{"name": "f", "arguments": {}};)";
   Json& messages = request_["messages"] = Json::parse(kTwoCalls);
-  EXPECT_EQ(text(), "offered;user:U;" + calls + "tool:Bcall00001;tool:Acall00000;");
+  EXPECT_EQ(text(), "offered;user:U;" + calls + "tool:Acall00000;tool:Bcall00001;");
   // As Ollama's clients send them.
   for (const int i : {0, 1}) {
     messages[1]["tool_calls"][i].erase("id");
@@ -239,8 +264,8 @@ TEST_F(ChatPromptTest, WritesToolsAndCallsAsTextWhereTheTemplateShowsNeither) {
   request_["messages"] = Json::parse(kTwoCalls);
   const char* families[][2] = {
       {"{# named SmolLM #}",
-       ";user:<tool_response>\nB\n</tool_response>\n<tool_response>\nA\n</tool_response>\nNow"},
-      {"{# <｜tool▁call▁begin｜> #}", ";tool:B;tool:A;"}};
+       ";user:<tool_response>\nA\n</tool_response>\n<tool_response>\nB\n</tool_response>\nNow"},
+      {"{# <｜tool▁call▁begin｜> #}", ";tool:A;tool:B;"}};
   for (const auto& [family, results] : families) {
     const ChatPrompt prompt = Prepare(family, kTextTurns).value();
     const std::string text = Text(prompt);
