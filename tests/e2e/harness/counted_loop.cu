@@ -2,6 +2,7 @@
 // the other warp.
 namespace tandem::cuda::matvec {
 
+template <int kGroup>
 __global__ void Kernel(int least) {
   __shared__ int turns[64];
   const int thread = static_cast<int>(threadIdx.x);
@@ -10,5 +11,7 @@ __global__ void Kernel(int least) {
 #pragma unroll 1
   for (int turn = turns[63 - thread]; turn > 0; --turn) asm volatile("pmevent.mask 1;");
 }
+
+template __global__ void Kernel<1>(int);
 
 }  // namespace tandem::cuda::matvec
