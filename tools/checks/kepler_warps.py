@@ -177,6 +177,10 @@ class Warps:
                 result = np.where((extend(a) < extend(b)) == c, a, b)
             case "VMNMX" if flags == ["S32", "S16", "MIN"]:  # The minimum of all three, as it is used here.
                 result = np.minimum.reduce([signed(a), signed(b), signed(c)])
+            case "VMNMX" if flags == ["UD", "U32", "U32", "MX", "MAX"]:
+                result = np.maximum.reduce([a, b, c])
+            case "I2I" if flags == ["U16", "U32", "SAT"]:
+                result = np.minimum(a, 0xFFFF)
             case "LOP":
                 result = LOGIC[flags[0]](a, b)
             case "SHL":
