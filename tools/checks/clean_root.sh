@@ -101,7 +101,7 @@ starts() {
   if $quick; then
     # A small program with the real one's library path takes its place.
     inside ". tandem/tools/setup/all.sh; configure_program auto
-      compile $build kernels/CMakeFiles/tandem_cuda.dir/cuda/{rowwise.cu,blas.cc}.o
+      compile $build kernels/CMakeFiles/tandem_cuda.dir/cuda/gemm/{rowwise.cu,blas.cc}.o
       path=\$(ninja -C $build -t commands tandem | tail -n 1 | grep -o -e '-Wl,-rpath,[^ ]*')
       eval \${CXX:-g++} tandem/tools/setup/list_gpus.cc -o $build/tandem -ldl \$path"
   else
