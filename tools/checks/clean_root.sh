@@ -10,7 +10,7 @@
 #   portable   builds the K80's tarball in one Debian 11, and uses it in another that has nothing
 #   portable12 the same for Pascal, with CUDA 12
 #
-# These run tools/start.sh with a mock driver. --quick compiles two CUDA files in place of the program.
+# These run tools/start.sh with a mock driver. --quick compiles a kernel and the CUDA host code in place of the program.
 #
 #   k80        Debian 11 with a K80 and no toolkit
 #   m40s       Debian 13 with two M40s and no toolkit
@@ -101,7 +101,7 @@ starts() {
   if $quick; then
     # A small program with the real one's library path takes its place.
     inside ". tandem/tools/setup/all.sh; configure_program auto
-      compile $build kernels/CMakeFiles/tandem_cuda.dir/cuda/gemm/{rowwise.cu,blas.cc}.o
+      compile $build kernels/CMakeFiles/tandem_cuda.dir/{cuda/gemm/rowwise.cu,Unity/unity_whole_cxx.cxx}.o
       path=\$(ninja -C $build -t commands tandem | tail -n 1 | grep -o -e '-Wl,-rpath,[^ ]*')
       eval \${CXX:-g++} tandem/tools/setup/list_gpus.cc -o $build/tandem -ldl \$path"
   else

@@ -24,7 +24,8 @@ conda_create() {
   if conda_client >/dev/null; then
     client=("$(conda_client)" create --yes --quiet --override-channels -c conda-forge)
   else
-    python3 -c 'import ensurepip' 2>/dev/null || need_packages ca-certificates python3 python3-venv
+    ! has dpkg-query || need_packages ca-certificates
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
     provide "$RATTLER" "$(rattler_pin) $(python3 --version)" install_rattler || exit
     client=(env "RATTLER_CACHE_DIR=$RATTLER/cache" "$RATTLER/bin/python" "$ROOT/tools/setup/conda_create.py")
   fi
