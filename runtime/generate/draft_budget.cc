@@ -6,9 +6,15 @@
 namespace tandem {
 namespace {
 
-constexpr double kDraftMemory = 0.95;  // What is left of a draft's weight after each later one.
-constexpr double kLeastGain = 1.05;    // A smaller one may be noise.
+constexpr double kDraftMemory = 0.95;   // What is left of a draft's weight after each later one.
+constexpr double kRecordMemory = 0.98;  // Likewise, over all requests.
+constexpr double kLeastGain = 1.05;     // A smaller one may be noise.
 constexpr double kNewTimingShare = 0.3;
+
+// A costly drafter that is not used has a trial in so many steps. Spare trials come in every step, until two
+// in a row are wrong. They grow back slowly, which bounds their cost.
+constexpr int kTrialInterval = 32;
+constexpr double kSpareTrialsPerStep = 1.0 / 64;
 
 // A first step is often slow, so the quicker of two counts.
 constexpr int kPlainSamples = 2;
@@ -25,16 +31,35 @@ constexpr double kUntriedRowCost = 0.03;
 
 }  // namespace
 
+void DraftRecord::Note(bool right) {
+  right_ = right_ * kRecordMemory + (right ? 1 : 0);
+  tried_ = tried_ * kRecordMemory + 1;
+  wrong_in_a_row_ = right ? 0 : std::min(wrong_in_a_row_ + 1, 2);
+}
+
+std::optional<size_t> DraftRecord::ChooseTrial(size_t unused) {
+  spare_trials_ = std::min(spare_trials_ + kSpareTrialsPerStep, kMostSpareTrials);
+  if (unused == 0) return std::nullopt;
+  unused_steps_ = (unused_steps_ + 1) % kTrialInterval;
+  if (unused_steps_ != 0) {
+    if (wrong_in_a_row_ == 2 || spare_trials_ < 1) return std::nullopt;
+    --spare_trials_;
+  }
+  return trials_++ % unused;
+}
+
 void Acceptance::NoteDrafts(size_t position, absl::Span<const Token> drafts) {
   position_ = position;
   drafts_.assign(drafts.begin(), drafts.end());
 }
 
-void Acceptance::NoteText(absl::Span<const Token> text) {
+void Acceptance::NoteText(absl::Span<const Token> text, DraftRecord& record) {
   for (size_t i = 0; i < drafts_.size() && position_ + i < text.size(); ++i) {
     const bool right = drafts_[i] == text[position_ + i];
     right_ = right_ * kDraftMemory + (right ? 1 : 0);
     tried_ = tried_ * kDraftMemory + 1;
+    record_weight_ *= kDraftMemory;
+    record.Note(right);
     if (!right) break;
   }
   drafts_.clear();

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -10,20 +11,44 @@
 
 namespace tandem {
 
-// The chance that one request's next draft is right, if those before it were. Drafts are held against the
-// tokens that came, whether or not a step verified them, so a drafter that is not used can still prove
-// itself.
+// How the drafts of all requests have fared. It outlives them, since few replies are long enough to tell.
+class DraftRecord {
+ public:
+  void Note(bool right);
+  double chance() const { return right_ / tried_; }
+
+  // Once a step, with the number of its runs whose costly drafter goes unused. Which of those, if any, is to
+  // make a trial: a draft that no step verifies.
+  std::optional<size_t> ChooseTrial(size_t unused);
+
+ private:
+  static constexpr double kMostSpareTrials = 16;
+
+  double right_ = 1;  // Both fade.
+  double tried_ = 2;
+  int wrong_in_a_row_ = 0;
+  int unused_steps_ = 0;  // Since the last regular trial.
+  size_t trials_ = 0;
+  double spare_trials_ = kMostSpareTrials;
+};
+
+// The chance that one request's next draft is right, if those before it were. It starts at the record's.
+// Drafts are held against the tokens that came, whether or not a step verified them, so a drafter that is not
+// used can still prove itself.
 class Acceptance {
  public:
   void NoteDrafts(size_t position, absl::Span<const Token> drafts);
-  void NoteText(absl::Span<const Token> text);
-  double chance() const { return right_ / tried_; }
+  void NoteText(absl::Span<const Token> text, DraftRecord& record);
+  double chance(const DraftRecord& record) const {
+    return (right_ + record_weight_ * record.chance()) / (tried_ + record_weight_);
+  }
 
  private:
   size_t position_ = 0;
   std::vector<Token> drafts_;
-  double right_ = 1;  // Both fade.
-  double tried_ = 2;
+  double right_ = 0;  // All three fade.
+  double tried_ = 0;
+  double record_weight_ = 8;  // In drafts.
 };
 
 class DraftBudget {

@@ -35,9 +35,6 @@ constexpr double kChoosingShare = 0.1;
 // How long an idle scheduler waits for one such choice, before it looks for other work.
 constexpr std::chrono::milliseconds kGlance(1);
 
-// A costly drafter that is not used makes one draft in so many tokens, to show whether it has got better.
-constexpr int kTrialDraftInterval = 32;
-
 constexpr size_t kMostHostBytes = size_t{8} << 30;  // Unless the options say otherwise.
 
 struct Entry {
@@ -345,10 +342,10 @@ class SchedulerImpl final : public Scheduler {
     return most;
   }
 
-  // To a step without prompts.
-  void AddDrafts() {
+  // To a step without prompts. Returns the time that a trial took, which is no part of the step's cost.
+  double AddDrafts() {
     const int room = engine_->most_draft_rows() - Rows();
-    if (room <= 0) return;
+    if (room <= 0) return 0;
     int spare_pages = store_.cache().available();
     for (const Entry* entry : run_entries_)
       spare_pages -= store_.MissingPages(entry->sequence, Held(*entry) + Left(*entry));
@@ -359,19 +356,25 @@ class SchedulerImpl final : public Scheduler {
       const int most = std::min(room, DraftRoom(*entry, runs_[offers.size() - 1], spare_pages));
       if (most <= 0) continue;
       if (entry->drafter == nullptr) entry->drafter = MakeDrafter(*entry);
-      offer.chance = entry->job->DraftChance();
+      offer.chance = entry->job->DraftChance(draft_record_);
       offer.drafts = entry->drafter->is_costly() ? most : entry->job->Propose(*entry->drafter, most);
     }
     const std::vector<int> counts = draft_budget_.Share(offers);
+    std::vector<Entry*> unused;
     for (size_t run = 0; run < runs_.size(); ++run) {
       if (offers[run].drafts == 0) continue;
       SchedulerJob& job = *run_entries_[run]->job;
       Drafter& drafter = *run_entries_[run]->drafter;
       int count = counts[run];
-      if (drafter.is_costly() && (count > 0 || job.outcome().generated_tokens % kTrialDraftInterval == 0))
-        count = std::min(count, job.Propose(drafter, std::max(count, 1)));
+      if (drafter.is_costly() && count == 0) unused.push_back(run_entries_[run]);
+      if (drafter.is_costly() && count > 0) count = job.Propose(drafter, count);
       if (count > 0) runs_[run] = job.WithDrafts(runs_[run], count);
     }
+    const std::optional<size_t> trial = draft_record_.ChooseTrial(unused.size());
+    if (!trial) return 0;
+    const Clock::time_point start = Clock::now();
+    unused[*trial]->job->Propose(*unused[*trial]->drafter, 1);
+    return MsSince(start);
   }
 
   std::unique_ptr<Drafter> MakeDrafter(const Entry& entry) {
@@ -416,7 +419,7 @@ class SchedulerImpl final : public Scheduler {
       return absl::OkStatus();
     };
     const Clock::time_point start = Clock::now();
-    if (!prefills) AddDrafts();
+    const double trial_ms = prefills ? 0 : AddDrafts();
     const absl::Status status = engine_->Step(runs_, keep, [this] { return !news_; });
     budget_.Spent(start);
     if (!status.ok()) return Fail(status);
@@ -433,7 +436,7 @@ class SchedulerImpl final : public Scheduler {
       }
     }
     if (prefills) return draft_budget_.NotePrompt();
-    draft_budget_.Spent(static_cast<int>(runs_.size()), Rows(), step_ms + accept_ms);
+    draft_budget_.Spent(static_cast<int>(runs_.size()), Rows(), step_ms - trial_ms + accept_ms);
   }
 
   void HandOut(SchedulerJob& job, std::optional<Prediction>& prediction, double step_ms) {
@@ -519,6 +522,7 @@ class SchedulerImpl final : public Scheduler {
   SequenceStore& store_;
   StepBudget budget_;
   DraftBudget draft_budget_;
+  DraftRecord draft_record_;
   std::list<Entry> running_;       // Oldest first.
   std::vector<Engine::Run> runs_;  // Of the step in hand.
   std::vector<Entry*> run_entries_;

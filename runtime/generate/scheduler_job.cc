@@ -212,9 +212,9 @@ int SchedulerJob::DraftRoom() const {
                   context_ - static_cast<int>(tokens_.size()));
 }
 
-double SchedulerJob::DraftChance() {
-  acceptance_.NoteText(tokens_);
-  return outcome_.generated_tokens < drafts_pay_from_ ? 0 : acceptance_.chance();
+double SchedulerJob::DraftChance(DraftRecord& record) {
+  acceptance_.NoteText(tokens_, record);
+  return outcome_.generated_tokens < drafts_pay_from_ ? 0 : acceptance_.chance(record);
 }
 
 int SchedulerJob::Propose(Drafter& drafter, int most) {

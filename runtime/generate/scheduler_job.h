@@ -70,7 +70,7 @@ class SchedulerJob {
   // The most drafts that the next step could use.
   int DraftRoom() const;
   // That the next draft is right. Call it before each Propose.
-  double DraftChance();
+  double DraftChance(DraftRecord& record);
   // Asks `drafter` for up to `most`, and returns how many it gave.
   int Propose(Drafter& drafter, int most);
   // `run` ends with the latest token. The result is valid until the next Propose.
