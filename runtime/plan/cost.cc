@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/option.h"
+#include "runtime/plan/draft_rounds.h"
 #include "runtime/plan/lower.h"
 
 namespace tandem {
@@ -360,19 +361,16 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
       program.layers.insert(program.layers.end(), program.mtp->follow.begin(), program.mtp->follow.end());
   }
   const double draft_us = Timeline(machine, plan, drafts, {1, /*single_rows=*/true, depth + 1.0}).End().us;
-  const double rows_us = step_us(tokens);
-  const double verify_us = rows_us + copy_us + (tokens - 1) * draft_us;
-  const double row_us = copy_us > 0 ? (rows_us - plain_us) / (tokens - 1) : 0;
+  const double verify_us = step_us(tokens) + copy_us + (tokens - 1) * draft_us;
+  const bool replays = std::any_of(programs.begin(), programs.end(),
+                                   [](const Program& program) { return program.state_bytes > 0; });
+  RoundTimes times = {std::vector<double>(std::min(plan.capacity.step_rows(), kMaxBatchRows) + 1), draft_us,
+                      copy_us, replays};
+  for (int rows = 1; rows < static_cast<int>(times.step_us.size()); ++rows)
+    times.step_us[rows] = step_us(rows);
   for (int percent = 0; percent <= 100; ++percent) {
     const double chance = percent / 100.0;
-    double us = verify_us;
-    double expected_tokens = 1;
-    for (int right = 0; right < tokens - 1; ++right) {
-      // After a wrong draft the state is copied back, and the right tokens run again.
-      us += std::pow(chance, right) * (1 - chance) * (copy_us + (right + 1) * row_us);
-      expected_tokens += std::pow(chance, right + 1);
-    }
-    if (expected_tokens * plain_us >= us) return {verify_us / 1e3, chance};
+    if (UsPerToken(times, tokens - 1, chance) <= plain_us) return {verify_us / 1e3, chance};
   }
   return {verify_us / 1e3, std::nullopt};
 }
