@@ -328,6 +328,20 @@ absl::Status CheckRanges(const RunConfig& config) {
   return absl::OkStatus();
 }
 
+absl::Status CheckDraftOptions(const RunConfig& config) {
+  if (config.draft == Draft::kOff && config.draft_tokens > 0) {
+    return Refuse(absl::StrCat(Option("draft-tokens"), " has no effect under ", Option("draft"),
+                               " off; leave one out"));
+  }
+  const int drafts = std::max(config.draft_tokens, config.drafts() ? 1 : 0);
+  // A plan cuts the chunk to the context, which then is the only limit.
+  if (config.chunk == 0 || config.chunk > drafts || config.chunk == config.context) return absl::OkStatus();
+  const std::string wish = config.draft_tokens > 0 ? absl::StrCat(Option("draft-tokens"), " ", drafts)
+                                                   : absl::StrCat(Option("draft"), " ", Word(config.draft));
+  return Refuse(absl::StrCat(wish, " needs steps of ", drafts + 1, " tokens, but ", Option("chunk"), " is ",
+                             config.chunk, "; raise it, or leave one out"));
+}
+
 absl::Status CheckCpuDies(const RunConfig& config) {
   const int dies = config.dies.cpu_dies;
   if (config.comm == Comm::kNccl || config.comm == Comm::kNcclSendRecv || config.comm == Comm::kCopy) {
@@ -465,6 +479,7 @@ int GroupSize(const RunConfig& config) {
 
 absl::Status Validate(const RunConfig& config) {
   RETURN_IF_ERROR(CheckRanges(config));
+  RETURN_IF_ERROR(CheckDraftOptions(config));
   const DieSelection& dies = config.dies;
   if (std::set<int>(dies.devices.begin(), dies.devices.end()).size() != dies.devices.size()) {
     return Refuse(absl::StrCat(Option("dies"), " names a GPU twice; for two dies on one GPU, use ",

@@ -75,6 +75,7 @@ struct RunConfig {
   Recording recording = Recording::kOff;  // Set by commands; it has no flag.
 
   bool drafts() const { return draft != Draft::kAuto && draft != Draft::kOff; }
+  bool leaves_drafts_open() const { return draft == Draft::kAuto && draft_tokens == 0; }
 };
 
 // An engine flag, without its dashes.

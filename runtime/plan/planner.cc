@@ -215,11 +215,14 @@ absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, const RunConfig& co
 // Under stream, if no matrix repays the hand-off and the first die holds them all.
 bool LeavesADieIdle(const Plan& plan) { return plan.dies.size() > 1 && plan.barriers_per_token == 0; }
 
+// Plans are compared by their context only up to the basic one.
+int CountedContext(const Plan& plan) { return std::min(plan.config.context, kBasicContext); }
+
 // Less is better. Speed decides only among the schemes that rank first here.
 auto Rank(const SchemePlan& option) {
   const Plan& plan = option.plan;
   return std::tuple(!plan.fit.ok(), LeavesADieIdle(plan),
-                    plan.fit.ok() ? -std::min(plan.config.context, kBasicContext) : -plan.context_that_fits,
+                    plan.fit.ok() ? -CountedContext(plan) : -plan.context_that_fits,
                     plan.fit.ok() ? 0 : option.excess_bytes);
 }
 
@@ -274,15 +277,13 @@ absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, con
 
   std::vector<std::string> figures;
   figures.reserve(options.size());
-  for (const SchemePlan& option : options)
-    figures.push_back(Describe(option.plan, std::min(best.config.context, kBasicContext)));
+  for (const SchemePlan& option : options) figures.push_back(Describe(option.plan, CountedContext(best)));
   std::string reason = absl::StrCat(best.fit.ok() ? "predicted per token: " : "the nearest to fitting: ",
                                     absl::StrJoin(figures, ", "), note);
   config.scheme = Scheme::kSingle;
   if (const absl::StatusOr<SchemePlan> single = PlanScheme(spec, config, machine);
       !MayUseOneDie(config, machine) && single.ok() && single->plan.fit.ok() &&
-      single->plan.config.context >= std::min(best.config.context, kBasicContext) &&
-      single->plan.predicted_ms < best.predicted_ms) {
+      single->plan.config.context >= CountedContext(best) && single->plan.predicted_ms < best.predicted_ms) {
     absl::StrAppendFormat(&reason, "; one die alone, with %s single, %.2f ms", Option("scheme"),
                           single->plan.predicted_ms);
   }
@@ -321,19 +322,22 @@ absl::Status CheckDrafter(const ModelSpec& spec, const RunConfig& config) {
       ". Use a file with the block, put its mtp- file beside it, or use ", Option("draft"), " lookup"));
 }
 
-absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, RunConfig config, const Machine& machine) {
+absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
   const auto plan_with = [&](Draft draft, const std::string& reason) -> absl::StatusOr<Plan> {
-    config.draft = draft;
-    ASSIGN_OR_RETURN(Plan plan, DraftPlan(spec, config, machine));
+    RunConfig settled = config;
+    settled.draft = draft;
+    if (draft == Draft::kOff) settled.draft_tokens = 0;
+    ASSIGN_OR_RETURN(Plan plan, DraftPlan(spec, settled, machine));
     plan.choices.push_back(
         absl::StrCat(Option("draft"), " ", std::string(ToString(draft)), " (", reason, ")"));
     return plan;
   };
-  // Drafts get only the memory that is left over.
+  if (config.chunk == 1) return plan_with(Draft::kOff, Option("chunk") + " 1 leaves no row for a draft");
+  // Drafts get only the memory that is left over, but come before a context on auto past the basic one.
   ASSIGN_OR_RETURN(Plan plain, plan_with(Draft::kOff, "drafts would need more memory"));
   const auto costs_nothing = [&](const absl::StatusOr<Plan>& plan) {
     return plan.ok() && plan->fit.ok() && plan->config.scheme == plain.config.scheme &&
-           plan->config.context == plain.config.context && plan->config.chunk == plain.config.chunk &&
+           CountedContext(*plan) >= CountedContext(plain) && plan->config.chunk == plain.config.chunk &&
            plan->config.sequences == plain.config.sequences &&
            std::none_of(plan->dies.begin(), plan->dies.end(),
                         [](const auto& die) { return die.paged_bytes > 0; });

@@ -63,6 +63,7 @@ TEST(ConfigTest, AcceptsWhatExists) {
        {"", "dies=cpu:2 scheme=stream comm=host graphs=off", "dies=cpu:3 scheme=layer layer-split=1,0,2",
         "dies=cpu:16 tp-size=4 layer-split=1,1,1,1", "dies=cpu:3 scheme=tp", "dies=cpu:4 layer-split=3,1",
         "dies=cpu:4 layer-split=1,1,1,1", "dies=cpu:2 stream-share=0 layer-split=1,1", "layer-split=1,2,3",
+        "chunk=1", "draft=mtp chunk=2", "draft-tokens=3 chunk=4",
         "dies=split:0 comm=copy graphs=fragments memory=managed", "dies=cuda:0 scheme=single comm=nccl"}) {
     EXPECT_OK(Validate(ConfigOf(flags))) << flags;
   }
@@ -84,6 +85,9 @@ TEST(ConfigTest, RefusesTheRestWithTheReason) {
       {"dies=cpu:1 scheme=tp", "tp needs two dies or more"},
       {"dies=cpu:6 tp-size=4", "does not divide 6"},
       {"dies=cpu:2 tp-size=4", "does not divide 2"},
+      {"draft=off draft-tokens=3", "--draft-tokens has no effect under --draft off"},
+      {"draft=mtp chunk=1", "--draft mtp needs steps of 2 tokens, but --chunk is 1"},
+      {"draft-tokens=4 chunk=4", "--draft-tokens 4 needs steps of 5 tokens, but --chunk is 4"},
       {"scheme=layer tp-size=2", "belongs to --scheme tp"},
       {"scheme=tp stream-share=0.5", "belongs to --scheme stream"},
       {"tp-size=2 stream-share=0.5", "leave one out"},

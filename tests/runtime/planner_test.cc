@@ -265,6 +265,26 @@ TEST_F(PlannerTest, TheChunkGivesWayAndThenTheContextButOnlyOnAuto) {
   EXPECT_EQ(std::pair(by_hand.config.chunk, by_hand.config.context), std::pair(512, 32768));
 }
 
+TEST_F(PlannerTest, DraftsComeBeforeAContextOnAutoPastTheBasicOne) {
+  for (const DType type : {DType::kQ3_K, DType::kQ4_K}) {
+    const ModelSpec spec =
+        DescribeModel(SynthesizeModel(kSynthLayers, type, /*pure=*/false, /*mtp=*/true)).value();
+    const Plan plain = Try("draft=off", spec).value();
+    const Plan chosen = Try("", spec).value();
+    EXPECT_EQ(chosen.config.draft, Draft::kMtp);
+    EXPECT_GE(chosen.config.context, 32768);
+    EXPECT_LT(chosen.config.context, plain.config.context);
+    const Plan by_hand = Try(absl::StrCat("ctx=", plain.config.context), spec).value();
+    EXPECT_OK(by_hand.fit);
+    EXPECT_EQ(by_hand.config.context, plain.config.context);
+  }
+  const Plan short_context = PlanOf("die-memory=7500MiB draft-tokens=3");
+  EXPECT_LT(short_context.config.context, 32768);
+  EXPECT_EQ(short_context.config.draft, Draft::kOff);
+  EXPECT_OK(Validate(short_context.config));
+  EXPECT_THAT(PlanOf("chunk=1").choices, Contains(HasSubstr("--draft off (--chunk 1 leaves no row")));
+}
+
 TEST_F(PlannerTest, TheContextGrowsIntoSpareMemoryAtNoCostInSpeed) {
   const Plan basic = PlanOf("ctx=32768");
   EXPECT_EQ(PlanOf("").config.context, FullSize().context);

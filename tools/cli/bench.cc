@@ -141,8 +141,11 @@ class BenchCommand final : public Command {
 
  private:
   absl::Status ChooseDrafter(const Checkpoint& checkpoint) {
-    Draft& draft = model_.config.draft = Draft::kOff;
-    if (verifications_.empty()) return absl::OkStatus();
+    Draft& draft = model_.config.draft;
+    if (verifications_.empty()) {
+      if (model_.config.leaves_drafts_open()) draft = Draft::kOff;
+      return absl::OkStatus();
+    }
     ASSIGN_OR_RETURN(const ModelSpec spec, DescribeModel(checkpoint));
     draft = spec.mtp ? Draft::kMtp : Draft::kLookup;
     spdlog::info("auto: --draft {} (for --verify)", ToString(draft));
@@ -177,6 +180,12 @@ class BenchCommand final : public Command {
     RunConfig& config = model_.config;
     if (!verifications_.empty() && config.draft == Draft::kOff)
       return UsageError("--verify measures drafts; leave --draft off out");
+    for (const int tokens : verifications_) {
+      if (config.chunk == 0 || config.chunk >= tokens) continue;
+      return UsageError(absl::StrFormat(
+          "--verify %d needs steps of %d tokens, but --chunk is %d; raise it, or leave it out", tokens,
+          tokens, config.chunk));
+    }
     int needed = 0;
     for (const ThroughputTest& test : tests) {
       needed = std::max(needed, test.depth + test.length());

@@ -45,7 +45,7 @@ class ScoreCommand final : public Command {
   }
 
   absl::Status Run() override {
-    if (model_.config.draft == Draft::kAuto) model_.config.draft = Draft::kOff;  // It generates nothing.
+    if (model_.config.leaves_drafts_open()) model_.config.draft = Draft::kOff;  // It generates nothing.
     RETURN_IF_ERROR(CheckUsage());
     std::string text;
     if (!file_.empty()) {

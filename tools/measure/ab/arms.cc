@@ -108,6 +108,8 @@ absl::StatusOr<std::vector<Arm>> ParseArms(const std::vector<std::string>& texts
     if (const absl::Status status = Apply(*text, config); !status.ok()) {
       return absl::InvalidArgumentError(absl::StrCat("--arm ", Quoted(*text), ": ", status.message()));
     }
+    if (config.draft == Draft::kOff && config.draft_tokens == base.draft_tokens)
+      config.draft_tokens = 0;  // It is meant for the other arms.
     const auto earlier = std::count(texts.begin(), text, *text);
     arms.push_back({earlier == 0 ? *text : absl::StrCat(*text, " #", earlier + 1), config, FlagsOf(config)});
   }
