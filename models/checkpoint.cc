@@ -177,8 +177,11 @@ absl::StatusOr<Checkpoint> OpenCheckpoint(const std::string& model, const Progre
 absl::StatusOr<Checkpoint> OpenShapes(const std::string& model, bool any_type) {
   if (absl::StartsWithIgnoreCase(model, "hf:")) {
     ASSIGN_OR_RETURN(const HubModel found, LocateOnHub(model.substr(3)));
-    if (!found.cached.empty()) return OpenCached(found.cached);
-    return found.config ? ReadRemoteConfig(*found.config, any_type) : ReadGgufShapes(found.gguf);
+    if (found.config) return ReadRemoteConfig(*found.config, any_type);
+    ASSIGN_OR_RETURN(Checkpoint shapes,
+                     found.cached.empty() ? ReadGgufShapes(found.gguf) : OpenCached(found.cached));
+    if (found.mtp) AddRemoteMtpFile(*found.mtp, shapes);
+    return shapes;
   }
   std::error_code ignored;
   const bool bare_folder = fs::is_directory(model, ignored) && SafetensorsIn(model).empty();

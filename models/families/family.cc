@@ -1,8 +1,10 @@
 #include "models/families/family.h"
 
+#include <algorithm>
 #include <set>
 #include <string>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
@@ -11,6 +13,17 @@
 #include "models/spec.h"
 
 namespace tandem {
+namespace {
+
+bool IsMtpFile(const Checkpoint& checkpoint) {
+  const auto has = [&](const char* part) {
+    return std::any_of(checkpoint.tensors.begin(), checkpoint.tensors.end(),
+                       [&](const Tensor& tensor) { return absl::StrContains(tensor.name, part); });
+  };
+  return has(".nextn.eh_proj.") && !has("blk.0.");
+}
+
+}  // namespace
 
 // Each is defined in the file of its name.
 Family Gemma3Family();
@@ -46,6 +59,11 @@ FoundArchitecture FindArchitecture(const Metadata& metadata) {
 absl::StatusOr<ModelSpec> DescribeModel(const Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(const std::string name, checkpoint.metadata.String("general.architecture"));
   if (const auto [family, architecture] = FindArchitecture(checkpoint.metadata); family != nullptr) {
+    if (family->has_mtp && IsMtpFile(checkpoint)) {
+      return absl::FailedPreconditionError(
+          "this is a side file with a model's MTP block, and none of its layers; give the model's own GGUF "
+          "file, which uses the mtp- file beside it");
+    }
     SpecBuilder builder(checkpoint, name);
     RefuseWhatIsNotImplemented(builder, *family);
     family->add_layers(builder, family->attention, architecture->experts);

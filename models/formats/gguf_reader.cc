@@ -110,14 +110,31 @@ absl::Status CheckIsLanguageModel(const std::string& path, const Metadata& metad
   return absl::OkStatus();
 }
 
-// Removes the layers for multi-token prediction from the settings, and returns the index of the first.
-absl::StatusOr<std::optional<int64_t>> DropDraftLayers(const std::string& path, Metadata& metadata) {
+bool HasMtpTensor(const std::vector<Shard>& shards, int64_t layer) {
+  const std::string name = MtpTensorName(layer);
+  return std::any_of(shards.begin(), shards.end(), [&](const Shard& shard) {
+    return std::any_of(shard.header.records.begin(), shard.header.records.end(),
+                       [&](const GgufHeader::Record& record) { return record.name == name; });
+  });
+}
+
+// Removes the layers for multi-token prediction from the settings, and returns the index of the first. Some
+// files have such a layer without its key, or do not count it as a block, so its tensor decides.
+absl::StatusOr<std::optional<int64_t>> DropDraftLayers(const std::string& path,
+                                                       const std::vector<Shard>& shards, Metadata& metadata) {
   const std::string prefix = metadata.String("general.architecture").value_or("") + ".";
-  ASSIGN_OR_RETURN(const int64_t drafts, metadata.Int(prefix + "nextn_predict_layers", 0));
-  if (drafts == 0) return std::optional<int64_t>();
+  ASSIGN_OR_RETURN(int64_t drafts, metadata.Int(prefix + "nextn_predict_layers", 0));
+  if (drafts == 0 && metadata.Int(prefix + "block_count").value_or(0) < 1) return std::optional<int64_t>();
   ASSIGN_OR_RETURN(const int64_t blocks, metadata.Int(prefix + "block_count"));
   if (drafts < 0 || drafts >= blocks) {
     return Damaged(path, absl::StrCat("has a nextn_predict_layers of ", drafts, " with ", blocks, " blocks"));
+  }
+  if (blocks > 1 && HasMtpTensor(shards, blocks - 1)) {
+    drafts = std::max<int64_t>(drafts, 1);
+  } else if (HasMtpTensor(shards, blocks)) {
+    drafts = 0;
+  } else if (drafts == 0) {
+    return std::optional<int64_t>();
   }
   metadata.Erase(prefix + "nextn_predict_layers");
   metadata.Set(prefix + "block_count", blocks - drafts);
@@ -141,14 +158,12 @@ int64_t LayerOf(const std::string& name) {
 
 // A model runs without the block, so one of unknown types is left out.
 bool KeepsMtpBlock(const Metadata& metadata, const std::vector<Shard>& shards, int64_t layer) {
-  bool found = false;
   for (const Shard& shard : shards) {
     for (const GgufHeader::Record& record : shard.header.records) {
       if (LayerOf(record.name) == layer && !DTypeFromId(record.type_id)) return false;
-      found |= record.name == MtpTensorName(layer);
     }
   }
-  return found && CanTakeMtpBlock(metadata);
+  return HasMtpTensor(shards, layer) && CanTakeMtpBlock(metadata);
 }
 
 absl::Status UnsupportedType(const std::string& path, const GgufHeader::Record& record) {
@@ -236,7 +251,7 @@ absl::StatusOr<Checkpoint> JoinShards(const std::string& path, std::vector<Shard
     checkpoint.metadata.Erase(key);
   }
   RETURN_IF_ERROR(CheckIsLanguageModel(path, checkpoint.metadata));
-  ASSIGN_OR_RETURN(std::optional<int64_t> layers, DropDraftLayers(path, checkpoint.metadata));
+  ASSIGN_OR_RETURN(std::optional<int64_t> layers, DropDraftLayers(path, shards, checkpoint.metadata));
   const bool keeps_mtp = layers && KeepsMtpBlock(checkpoint.metadata, shards, *layers);
   if (keeps_mtp) ++*layers;
   RETURN_IF_ERROR(AdoptUsualSettings(path, checkpoint.metadata));

@@ -10,6 +10,7 @@
 #include "kernels/base/status.h"
 #include "models/families/family.h"
 #include "models/formats/messages.h"
+#include "models/formats/mtp_block.h"
 #include "models/formats/tensor_views.h"
 
 namespace tandem {
@@ -90,7 +91,7 @@ void ListTransformerLayer(ShapeLister& shapes, int64_t /*layer*/) {
 }
 
 absl::StatusOr<Checkpoint> ShapesOfHfConfig(const JsonView& root, const std::string& path, bool any_type) {
-  ASSIGN_OR_RETURN(HfConfig config, TranslateHfConfig(root, path));
+  ASSIGN_OR_RETURN(const HfConfig config, TranslateHfConfig(root, path));
   const auto setting = [&](const char* key) { return root["text_config"][key].Or(root[key]); };
   const int64_t vocabulary = config.vocabulary;
   if (vocabulary < 1) return Damaged(path, "has no positive whole number as 'vocab_size'");
@@ -106,7 +107,11 @@ absl::StatusOr<Checkpoint> ShapesOfHfConfig(const JsonView& root, const std::str
   spdlog::info("the tensors' shapes are taken from {} alone", path);
   Checkpoint checkpoint;
   checkpoint.tensors = ShapeLister(config, type.value_or(DType::kF32)).List(vocabulary);
-  checkpoint.metadata = std::move(config.metadata);
+  checkpoint.metadata = config.metadata;
+  if (config.family->has_mtp && setting("mtp_num_hidden_layers").Int().value_or(0) > 0) {
+    AddMtpShapes(checkpoint, config.Setting("block_count"), config.Setting("full_attention_interval") - 1,
+                 config.Setting("embedding_length"), type.value_or(DType::kF32));
+  }
   return checkpoint;
 }
 

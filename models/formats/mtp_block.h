@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "models/checkpoint.h"
+#include "models/formats/gguf_header.h"
 
 namespace tandem {
 
@@ -18,11 +19,19 @@ bool CanTakeMtpBlock(const Metadata& metadata);
 // Makes the settings say that the model has the block, if it has its tensors.
 void DeclareMtpBlock(Checkpoint& model);
 
-// Of `paths`, the file beside the GGUF file `model` that holds its block: mtp-NAME-Q4_K_M.gguf for
-// NAME-Q4_K_M.gguf, or else the first mtp-NAME-TYPE.gguf or mtp-NAME.gguf. Empty if there is none.
-std::string ChooseMtpFile(const std::string& model, std::vector<std::string> paths);
+// Gives a model of `layers` a block without weights. Its layer has the shapes of layer `like`, which attends,
+// and its own matrix has `type`.
+void AddMtpShapes(Checkpoint& model, int64_t layers, int64_t like, int64_t width, DType type);
+
+// Of `paths`, the file that holds the block of the GGUF file `model`: mtp-NAME-Q4_K_M.gguf for
+// NAME-Q4_K_M.gguf, or else the mtp-NAME-TYPE.gguf or mtp-NAME.gguf that is nearest in bits. It lies beside
+// the model, or beside its folder if that is named for a type. Empty if there is none.
+std::string ChooseMtpFile(const std::string& model, const std::vector<std::string>& paths);
 
 // Takes the block from that file, if the model lacks one. A file that does not serve only gets a warning.
 void AddMtpFile(const std::string& path, Checkpoint& model);
+
+// Likewise for shapes, from a header.
+void AddRemoteMtpFile(const RemoteFile& file, Checkpoint& model);
 
 }  // namespace tandem

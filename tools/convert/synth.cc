@@ -140,26 +140,11 @@ class FlagshipShapes {
   Checkpoint model_;
 };
 
-// Its layer has the shapes of the model's layer `like`, which attends.
-void AddMtpShapes(Checkpoint& model, int layers, int like, int64_t width) {
-  const std::string from = absl::StrCat("blk.", like, ".");
-  const std::string to = absl::StrCat("blk.", layers, ".");
-  for (Tensor tensor : std::vector<Tensor>(model.tensors)) {
-    if (!absl::StartsWith(tensor.name, from)) continue;
-    tensor.name.replace(0, from.size(), to);
-    model.tensors.push_back(std::move(tensor));
-  }
-  model.tensors.push_back({MtpTensorName(layers), DType::kF32, 1, width, 2 * width, {}});
-  for (const char* norm : {"enorm", "hnorm", "shared_head_norm"})
-    model.tensors.push_back({absl::StrCat(to, "nextn.", norm, ".weight"), DType::kF32, 1, 1, width, {}});
-  DeclareMtpBlock(model);
-}
-
 }  // namespace
 
 Checkpoint SynthesizeModel(int layers, DType type, bool pure, bool mtp) {
   Checkpoint model = FlagshipShapes(layers).Build();
-  if (mtp) AddMtpShapes(model, layers, kAttentionInterval - 1, kWidth);
+  if (mtp) AddMtpShapes(model, layers, kAttentionInterval - 1, kWidth, DType::kF32);
   RandomizeWeights(model, layers, {type, pure});
   return model;
 }
@@ -174,7 +159,7 @@ absl::StatusOr<Checkpoint> SynthesizeLike(Checkpoint shapes, Mix mix, bool mtp) 
     if (!CanTakeMtpBlock(metadata) || like == spec.layers.end())
       return absl::InvalidArgumentError("an MTP block needs a model like Qwen3.5 or 3.6; leave --mtp out");
     AddMtpShapes(shapes, static_cast<int>(spec.layers.size()), static_cast<int>(like - spec.layers.begin()),
-                 spec.width);
+                 spec.width, DType::kF32);
   }
   if (!metadata.Has("tokenizer.ggml.tokens")) {
     if (spec.vocabulary < kSmallestSynthVocabulary) {

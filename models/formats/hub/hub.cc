@@ -94,25 +94,33 @@ absl::StatusOr<std::string> Assemble(const Reference& reference, const Listing& 
   return snapshot;
 }
 
-// Only for a model that could use it, and that runs without it too.
-void ObtainMtpFile(const std::string& model, const Listing& listing, const std::string& snapshot,
-                   const Obtain& obtain) {
+// Null if the repository has none for the GGUF file `model`.
+const HubFile* FindMtpFile(const std::string& model, const Listing& listing) {
   std::vector<std::string> paths;
   paths.reserve(listing.files.size());
   for (const HubFile& file : listing.files) paths.push_back(file.path);
-  const HubFile* file = listing.Find(ChooseMtpFile(model.substr(snapshot.size() + 1), std::move(paths)));
-  if (file == nullptr) return;
-  if (const absl::StatusOr<Checkpoint> checkpoint = ReadGguf(model);
-      !checkpoint.ok() || !CanTakeMtpBlock(checkpoint->metadata))
-    return;
-  if (const absl::Status status = obtain({*file}); !status.ok())
-    spdlog::warn("the model's MTP file is left out: {}", std::string{status.message()});
+  return listing.Find(ChooseMtpFile(model, paths));
 }
+
+// The MTP file that the cached `model` could use, and that the cache lacks. Null if there is none.
+const HubFile* MissingMtpFile(const std::string& model, const Listing& listing, const HubCache& cache) {
+  const std::string snapshot = cache.SnapshotFolder(listing.commit);
+  if (model == snapshot) return nullptr;
+  const HubFile* file = FindMtpFile(model.substr(snapshot.size() + 1), listing);
+  if (file == nullptr || cache.Holds(listing.commit, *file)) return nullptr;
+  const absl::StatusOr<Checkpoint> checkpoint = ReadGguf(model);
+  return checkpoint.ok() && CanTakeMtpBlock(checkpoint->metadata) ? file : nullptr;
+}
+
+struct Cached {
+  std::string path;
+  Listing listing;
+};
 
 // With `listed`, only snapshots whose full file list is known count. Without, so do those that another
 // client left, which may lack files that would have changed the choice, and those without their named
 // templates.
-std::optional<std::string> FindCached(const Reference& reference, const HubCache& cache, bool listed) {
+std::optional<Cached> FindCached(const Reference& reference, const HubCache& cache, bool listed) {
   for (const std::string& commit : cache.Commits()) {
     const Obtain check = [&](const std::vector<HubFile>& files) {
       for (const HubFile& file : files) {
@@ -127,25 +135,26 @@ std::optional<std::string> FindCached(const Reference& reference, const HubCache
     if (!listing.ok() && !listed) listing = cache.PresentFiles(commit);
     if (!listing.ok()) continue;
     if (auto path = Assemble(reference, *listing, cache.SnapshotFolder(commit), check); path.ok())
-      return *path;
+      return Cached{*path, *listing};
   }
   return std::nullopt;
 }
 
-// A reference, and either its model's path in the cache or the hub's list of files.
+// A reference, its model's path if the cache has it, and the list of files.
 struct Lookup {
   Reference model;
   HubSettings settings;
   std::string cached;
-  Listing listing = {};
+  Listing listing;
+  bool may_download = true;
 };
 
 absl::StatusOr<Lookup> LookUp(const std::string& reference) {
   ASSIGN_OR_RETURN(const Reference model, ParseReference(reference));
   ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
   const HubCache cache(settings, model.repository);
-  if (auto path = FindCached(model, cache, /*listed=*/!settings.offline))
-    return Lookup{model, settings, *path};
+  if (const auto cached = FindCached(model, cache, /*listed=*/!settings.offline))
+    return Lookup{model, settings, cached->path, cached->listing, /*may_download=*/!settings.offline};
   if (settings.offline) {
     return absl::NotFoundError(absl::StrCat("hf:", reference, " is not in the cache at ", settings.cache,
                                             ", and HF_HUB_OFFLINE forbids downloads; unset it for one run"));
@@ -153,28 +162,44 @@ absl::StatusOr<Lookup> LookUp(const std::string& reference) {
 
   const absl::StatusOr<Listing> listing = HubClient(settings, model.repository).List();
   if (listing.ok()) return Lookup{model, settings, "", *listing};
-  const std::optional<std::string> path = FindCached(model, cache, /*listed=*/false);
-  if (!path) return listing.status();
-  spdlog::warn("using the cached {}, because the hub did not list its files: {}", *path,
+  const std::optional<Cached> cached = FindCached(model, cache, /*listed=*/false);
+  if (!cached) return listing.status();
+  spdlog::warn("using the cached {}, because the hub did not list its files: {}", cached->path,
                std::string{listing.status().message()});
-  return Lookup{model, settings, *path};
+  return Lookup{model, settings, cached->path, cached->listing, /*may_download=*/false};
+}
+
+// The model runs without it too.
+void ObtainMtpFile(const std::string& model, const Lookup& found, const HubCache& cache,
+                   const Obtain& obtain) {
+  const HubFile* file = MissingMtpFile(model, found.listing, cache);
+  if (file == nullptr) return;
+  if (!found.may_download) {
+    spdlog::warn("the cache lacks the MTP file {}; a run that reaches the hub fetches it",
+                 Quoted(file->path));
+  } else if (const absl::Status status = obtain({*file}); !status.ok()) {
+    spdlog::warn("the model's MTP file is left out, and each run tries again unless HF_HUB_OFFLINE=1: {}",
+                 std::string{status.message()});
+  }
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> FetchFromHub(const std::string& reference, const Progress& progress) {
   ASSIGN_OR_RETURN(const Lookup found, LookUp(reference));
-  if (!found.cached.empty()) return found.cached;
   const HubCache cache(found.settings, found.model.repository);
   const HubClient client(found.settings, found.model.repository);
   const Listing& listing = found.listing;
   const Obtain fetch = [&](const std::vector<HubFile>& files) {
     return cache.Fetch(client, listing.commit, files, progress);
   };
+  if (!found.cached.empty()) {
+    ObtainMtpFile(found.cached, found, cache, fetch);
+    return found.cached;
+  }
   ASSIGN_OR_RETURN(std::string path,
                    Assemble(found.model, listing, cache.SnapshotFolder(listing.commit), fetch));
-  if (MeansGguf(found.model, listing))
-    ObtainMtpFile(path, listing, cache.SnapshotFolder(listing.commit), fetch);
+  ObtainMtpFile(path, found, cache, fetch);
   // A cache that another user filled may be read-only, and serves all the same.
   if (const absl::Status recorded = cache.Record(listing); !recorded.ok()) {
     spdlog::warn("the next run will ask the hub again: {}", std::string{recorded.message()});
@@ -186,7 +211,6 @@ absl::StatusOr<HubModel> LocateOnHub(const std::string& reference) {
   ASSIGN_OR_RETURN(const Lookup found, LookUp(reference));
   HubModel model;
   model.cached = found.cached;
-  if (!found.cached.empty()) return model;
   const std::string& repository = found.model.repository;
   const auto remote = [&](const HubFile& file) {
     return RemoteFile{
@@ -194,13 +218,19 @@ absl::StatusOr<HubModel> LocateOnHub(const std::string& reference) {
         [client = HubClient(found.settings, repository), commit = found.listing.commit, file](
             uint64_t end, std::string& start) { return client.ReadUpTo(commit, file, end, start); }};
   };
-  if (MeansGguf(found.model, found.listing)) {
+  const HubFile* mtp = nullptr;
+  if (!found.cached.empty()) {
+    if (found.may_download)
+      mtp = MissingMtpFile(found.cached, found.listing, HubCache(found.settings, repository));
+  } else if (MeansGguf(found.model, found.listing)) {
     ASSIGN_OR_RETURN(const std::vector<HubFile> shards,
                      ChooseGguf(found.listing, repository, found.model.quant));
     std::transform(shards.begin(), shards.end(), std::back_inserter(model.gguf), remote);
+    mtp = FindMtpFile(shards.front().path, found.listing);
   } else {
     model.config = remote(*found.listing.Find("config.json"));
   }
+  if (mtp != nullptr) model.mtp = remote(*mtp);
   return model;
 }
 
