@@ -1,9 +1,10 @@
 """Speculative decoding as its users see it: the same text, the figures, and the files of the MTP block."""
 
+import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import safetensors.numpy
 
 from harness import hugging_face, reciter
 from harness.edited_gguf import EditedGguf
+from harness.mock_hub import COMMIT, REPOSITORY, MockHub
 from harness.program import Tandem
 from harness.server import Server
 
@@ -35,9 +37,26 @@ def with_mtp(tandem: Tandem, plain: Path, tmp_path_factory: pytest.TempPathFacto
     return path
 
 
+@pytest.fixture
+def hub() -> Iterator[MockHub]:
+    hub = MockHub()
+    yield hub
+    hub.close()
+
+
 def block_of(path: Path, layer: int) -> dict[str, Any]:
     prefix = f"blk.{layer}."
     return {k.removeprefix(prefix): v for k, v in EditedGguf(path).tensors.items() if k.startswith(prefix)}
+
+
+def split(whole: Path) -> tuple[EditedGguf, EditedGguf]:
+    """A model of two layers without its block, and the side file with it."""
+    bare, side = EditedGguf(whole), EditedGguf(whole)
+    bare.tensors = {k: v for k, v in bare.tensors.items() if not k.startswith("blk.2.")}
+    bare.keys["qwen35moe.block_count"] = 2
+    del bare.keys["qwen35moe.nextn_predict_layers"]
+    side.tensors = {k: v for k, v in side.tensors.items() if not re.match(r"blk\.[01]\.", k)}
+    return bare, side
 
 
 def test_a_run_shows_its_drafts_and_divides_each_step(
@@ -87,10 +106,29 @@ def test_the_server_counts_drafts_and_a_stop_string_cuts_a_burst(serve: Callable
         assert (cut["choices"][0]["text"], cut["usage"]["completion_tokens"]) == ("! How", 2)
 
 
+def test_a_server_on_its_defaults_keeps_using_a_good_block(
+    tandem: Tandem, tiny_model: Callable[..., Path], tmp_path: Path
+) -> None:
+    like = tiny_model("qwen35", layers=8, width=512, ffn=2048, key_heads=2, value_heads=2)
+    tandem("synth", tmp_path / "random.gguf", "--like", like, "--mtp", "--type", "F32")
+    model = EditedGguf(tmp_path / "random.gguf")
+    # Under this head, the model and the block both choose token 0.
+    model.tensors["output.weight"] = model.tensors["token_embd.weight"] * 0
+    model.tensors["output.weight"][-1] = 1e-9
+    tandem("convert", model.save(tmp_path / "wired.gguf"), tmp_path / "m.gguf", "--type", "Q8_0")
+    body = {"prompt": [5, 6], "max_tokens": 30, "temperature": 0, "presence_penalty": 0, "ignore_eos": True}
+    with Server(tandem.path, tmp_path / "m.gguf", "--dies", "cpu:1", "--threads", 1) as server:
+        # A slow step stops drafts for a while, so only some of the replies need have them.
+        replies = (server.ask("/v1/completions", body).json()["timings"] for _ in range(200))
+        drafted = list(itertools.islice((one for one in replies if one.get("draft_n", 0) >= 12), 8))
+    assert len(drafted) == 8
+    assert all(one["draft_n_accepted"] == one["draft_n"] for one in drafted)
+
+
 def test_ab_compares_drafts_on_the_models_own_text(
     tandem: Tandem, reciting_model: Path, tmp_path: Path
 ) -> None:
-    arms = ["--arm", "draft=off", "--arm", "draft=auto,draft-tokens=3"]
+    arms = ["--draft-tokens", 3, "--arm", "draft=off", "--arm", "draft=auto"]
     shown = tandem("ab", reciting_model, *CPU, *arms, "-n", 40, "--rounds", 2, "--json", tmp_path / "ab.json")
     off, on = json.loads((tmp_path / "ab.json").read_text())["arms"]
     assert (off["drafted"], on["config"]["draft"]) == (0, "lookup")
@@ -123,6 +161,71 @@ def test_a_side_file_differs_only_in_its_type(
     assert report["config"]["draft"] == draft
 
 
+@pytest.mark.parametrize(("blocks", "key"), [(3, None), (2, None), (2, 1)])
+def test_the_blocks_tensor_counts_for_more_than_its_key(
+    tandem: Tandem, with_mtp: Path, tmp_path: Path, blocks: int, key: int | None
+) -> None:
+    model = EditedGguf(with_mtp)
+    del model.keys["qwen35moe.nextn_predict_layers"]
+    model.keys |= {"qwen35moe.block_count": blocks} | ({"qwen35moe.nextn_predict_layers": key} if key else {})
+    run = [*CPU, "-p", "Hi", "--seed", 1, "--ignore-eos", "-n", 12]
+    result = tandem("run", model.save(tmp_path / "m.gguf"), *run)
+    assert "auto: --draft mtp" in result.stderr
+    assert result.stdout == tandem("run", with_mtp, *run).stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "sides", "chosen"),
+    [
+        ("m-Q4_K_M", ["mtp-m-BF16", "mtp-m-Q8_0", "mtp-m-Q4_0"], "mtp-m-Q4_0"),
+        ("m-Q4_K_M", ["mtp-m-Q4_0", "mtp-m-Q4_K_M"], "mtp-m-Q4_K_M"),
+        ("m-Q6_K", ["mtp-m-BF16", "mtp-m-Q4_0", "mtp-m-Q8_0"], "mtp-m-Q8_0"),
+        ("m-Q2_K", ["mtp-m", "mtp-m-IQ2_XXS", "mtp-m-Q8_0"], "mtp-m-Q8_0"),
+        ("Q8_0/m-Q8_0", ["Q4_0/mtp-m-Q8_0", "mtp-m-BF16", "mtp-m-Q8_0"], "mtp-m-Q8_0"),
+        ("m-Q8_0/m-Q8_0", ["m-Q8_0/mtp-m-Q8_0", "mtp-m-Q8_0"], "m-Q8_0/mtp-m-Q8_0"),
+        ("tuned/m-Q8_0", ["mtp-m-Q8_0"], None),
+    ],
+)
+def test_the_nearest_side_file_comes_from_the_hub_and_is_used(
+    tandem: Tandem, with_mtp: Path, hub: MockHub, tmp_path: Path, model: str, sides: list[str], chosen: str
+) -> None:
+    bare, side = (part.save(tmp_path / "part").read_bytes() for part in split(with_mtp))
+    hub.files = {f"{model}.gguf": bare} | {f"{name}.gguf": side for name in sides}
+    result = tandem("run", f"hf:{REPOSITORY}", *CPU, "-p", "Hi", "-n", 1, env=hub.environment(tmp_path))
+    assert f"auto: --draft {'mtp' if chosen else 'lookup'}" in result.stderr
+    fetched = [request.path.split(f"{COMMIT}/")[1] for request in hub.downloads()]
+    assert fetched == [f"{name}.gguf" for name in [model, chosen] if name]
+
+
+def test_a_missing_side_file_is_planned_for_and_fetched_later(
+    tandem: Tandem, with_mtp: Path, hub: MockHub, tmp_path: Path
+) -> None:
+    bare, side = (part.save(tmp_path / "part").read_bytes() for part in split(with_mtp))
+    hub.files = {"m-F32.gguf": bare, "mtp-m-F32.gguf": side}
+    env, remote = hub.environment(tmp_path), f"hf:{REPOSITORY}"
+
+    def planned(model: object) -> Any:
+        flags = ["--profile", "k80", "--draft", "mtp", "--json", "-"]
+        return json.loads(tandem("plan", model, *flags, env=env).stdout)["dies"]
+
+    def run(**more: object) -> str:
+        return tandem("run", remote, *CPU, "-p", "Hi", "-n", 1, env=env | more).stderr
+
+    assert planned(remote) == planned(with_mtp)
+    hub.faults = [None, 404]
+    assert "MTP file is left out" in run()
+    assert planned(remote) == planned(with_mtp)
+    hub.requests.clear()
+    assert "the cache lacks the MTP file" in run(HF_HUB_OFFLINE=1)
+    assert hub.requests == []
+    assert "auto: --draft mtp" in run()
+    assert len(hub.downloads()) == 1
+    hub.requests.clear()
+    assert "auto: --draft mtp" in run()
+    assert planned(remote) == planned(with_mtp)
+    assert hub.requests == []
+
+
 def test_bench_times_verifying_and_rounds(tandem: Tandem, plain: Path, with_mtp: Path) -> None:
     for model, expected in [(plain, ["verify1", "verify4"]), (with_mtp, ["verify1", "verify4", "round4"])]:
         flags = ["--pp", 0, "--tg", 0, "--verify", "1,4", "--reps", 1, "--json", "-"]
@@ -130,6 +233,7 @@ def test_bench_times_verifying_and_rounds(tandem: Tandem, plain: Path, with_mtp:
         assert [result["test"] for result in results] == expected
         assert results[1]["tokens_per_s"] <= 2 * 4000 / results[1]["p50_ms"]
     assert "leave --draft off out" in tandem("bench", plain, "--verify", 2, "--draft", "off", status=2).stderr
+    assert "--chunk is 4" in tandem("bench", plain, "--verify", 8, "--chunk", 4, status=2).stderr
 
 
 def test_plan_counts_the_block(tandem: Tandem, tiny_model: Callable[..., Path], tmp_path: Path) -> None:
@@ -155,11 +259,7 @@ def test_plan_counts_the_block(tandem: Tandem, tiny_model: Callable[..., Path], 
 def test_the_block_comes_from_the_file_or_from_one_beside_it_and_convert_keeps_it(
     tandem: Tandem, with_mtp: Path, tmp_path: Path
 ) -> None:
-    bare, side = EditedGguf(with_mtp), EditedGguf(with_mtp)
-    bare.tensors = {k: v for k, v in bare.tensors.items() if not k.startswith("blk.2.")}
-    bare.keys["qwen35moe.block_count"] = 2
-    del bare.keys["qwen35moe.nextn_predict_layers"]
-    side.tensors = {k: v for k, v in side.tensors.items() if not re.match(r"blk\.[01]\.", k)}
+    bare, side = split(with_mtp)
     model = bare.save(tmp_path / "m-UD-Q4_K_M.gguf")
     side.save(tmp_path / "mtp-other-F32.gguf")
     run = [*CPU, "-p", "Hi", "--seed", 1, "--ignore-eos", "-n", 12, "--math", "exact", "--draft-tokens", 2]
@@ -169,6 +269,7 @@ def test_the_block_comes_from_the_file_or_from_one_beside_it_and_convert_keeps_i
     (tmp_path / "mtp-m-F32.gguf").write_bytes(b"GGUF, but cut short")
     assert "MTP file is left out" in tandem("run", model, *run).stderr
     side.save(tmp_path / "mtp-m-F32.gguf")
+    assert "is a side file" in tandem("run", tmp_path / "mtp-m-F32.gguf", *run, status=1).stderr
     tandem("convert", model, tmp_path / "whole.gguf", "--type", "F32")
     np.testing.assert_equal(block_of(tmp_path / "whole.gguf", 2), block_of(with_mtp, 2))
     for path in [model, tmp_path / "whole.gguf"]:
@@ -199,6 +300,12 @@ def test_a_folders_block_is_translated_like_a_layer(
     keys = EditedGguf(tmp_path / "m.gguf").keys
     assert (keys[f"{architecture}.block_count"], keys[f"{architecture}.nextn_predict_layers"]) == (5, 1)
     assert "auto: --draft mtp" in tandem("plan", folder, *CPU).stderr
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--profile", "k80", "--draft", "mtp", "--json", "-"]
+    bare, whole = (json.loads(tandem("plan", m, *flags).stdout) for m in [tmp_path / "config.json", folder])
+    assert bare["dies"] == whole["dies"]
 
     own["mtp.fc.weight"] = own["mtp.fc.weight"].astype("i1")
     safetensors.numpy.save_file(weights | layer | own, tmp_path / "weights")

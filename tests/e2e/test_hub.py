@@ -37,9 +37,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def env(hub, tmp_path):
-    ours = ("HF_", "HUGGING", "TRANSFORMERS_")
-    unset = {name: None for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
-    return unset | {"HF_HOME": tmp_path / "home", "HF_ENDPOINT": hub.url + "/"}
+    return hub.environment(tmp_path)
 
 
 @pytest.fixture

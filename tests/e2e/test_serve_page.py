@@ -209,6 +209,20 @@ def add_to_requests(page: Page, fields: dict[str, object]) -> None:
     )
 
 
+def test_a_replys_note_counts_its_drafts(page: Page, serve: Serve) -> None:
+    with serve("--draft-tokens", 4) as server:
+        page.goto(server.url)
+        say(page, "Hi")
+        expect(page.locator(".note")).to_contain_text("7 tokens")
+        expect(page.locator(".note")).not_to_contain_text("drafts")
+        add_to_requests(page, {"ignore_eos": True, "max_tokens": 40, "temperature": 0})
+        say(page, "Again")
+        expect(page.locator(".note").last).to_contain_text("40 tokens")
+        accepted, drafted = (int(server.metric(f"{kind}_tokens_total")) for kind in ["accepted", "drafted"])
+        assert accepted > 0
+        expect(page.locator(".note").last).to_contain_text(f"{accepted} of {drafted} drafts accepted")
+
+
 def test_a_chat_with_a_chart_for_each_die(page: Page, server: Server) -> None:
     page.goto(server.url)
     expect(page.locator("canvas")).to_have_count(2)

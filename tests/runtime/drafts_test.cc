@@ -1,11 +1,14 @@
 // Drafts change no reply, and are used only where they pay.
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <thread>
 
 #include "runtime/generate/draft_budget.h"
 #include "runtime/generate/lookup_drafter.h"
+#include "runtime/plan/draft_rounds.h"
 #include "tests/runtime/engine_variants.h"
 #include "tests/runtime/scheduler_client.h"
 #include "tests/support/status_matchers.h"
@@ -40,58 +43,137 @@ TEST(LookupDrafterTest, ACopyGoesOnThroughTokensThatAreEverywhere) {
     ASSERT_THAT(drafter.Draft(text, 1), ElementsAre(file[next])) << next;
 }
 
-// Replies whose drafts are each right by `chance`, on dies where a step takes 1, and `row_cost` for each
-// further row.
+// Streams of replies whose drafts are each right by `chance`, on dies where a step takes 1, and `row_cost`
+// for each further row.
 struct DraftSimulation {
-  int replies;
+  int streams;
   double chance;
   double row_cost;
   bool replays;
   int slow_step = -1;
+  double draft_cost = 0;  // If any, drafts are made only to be verified, or as trials.
+  int reply_tokens = 1 << 20;
+  int bad_steps = 0;  // At the start, in which every draft is wrong.
 
   // Tokens for a unit of time, over those of plain steps.
   double Gain() const {
     DraftBudget budget(kMaxBatchRows, /*adapts=*/true, replays);
+    DraftRecord record;
     std::mt19937 random(1);
-    std::vector<Acceptance> acceptance(replies);
-    std::vector<DraftBudget::Offer> offers(replies);
+    std::vector<Acceptance> acceptance(streams);
+    std::vector<DraftBudget::Offer> offers(streams);
+    std::vector<int> left(streams, reply_tokens);
     const auto cost = [&](int rows) { return 1 + row_cost * (rows - 1); };
     double tokens = 0;
     double time = 0;
-    for (int step = 0; step < 2000; ++step) {
-      for (int i = 0; i < replies; ++i) offers[i] = {offers[i].tokens, 15, acceptance[i].chance()};
+    for (int step = 0; step < bad_steps + 2000; ++step) {
+      if (step == bad_steps) tokens = time = 0;
+      for (int i = 0; i < streams; ++i) {
+        if (left[i] == 0) {
+          left[i] = reply_tokens, acceptance[i] = {}, offers[i] = {};
+          budget.NotePrompt();
+        }
+        offers[i] = {offers[i].tokens, std::min(15, left[i] - 1), acceptance[i].chance(record)};
+      }
       const std::vector<int> counts = budget.Share(offers);
+      std::vector<int> made = counts;
+      std::vector<int> unused;
+      for (int i = 0; i < streams; ++i) {
+        if (draft_cost == 0) made[i] = offers[i].drafts;
+        if (offers[i].drafts > 0 && made[i] == 0) unused.push_back(i);
+      }
+      if (const std::optional<size_t> trial = record.ChooseTrial(unused.size())) made[unused[*trial]] = 1;
       int rows = 0;
-      for (int i = 0; i < replies; ++i) {
+      for (int i = 0; i < streams; ++i) {
         rows += offers[i].tokens + counts[i];
         std::vector<Token> text;  // Each draft is 1.
         do {
-          text.push_back(random() % 1000 < 1000 * chance ? 1 : 0);
+          text.push_back(random() % 1000 < 1000 * chance && step >= bad_steps ? 1 : 0);
         } while (text.back() == 1 && static_cast<int>(text.size()) <= counts[i]);
-        acceptance[i].NoteDrafts(0, std::vector<Token>(15, 1));
-        acceptance[i].NoteText(text);
+        acceptance[i].NoteDrafts(0, std::vector<Token>(made[i], 1));
+        acceptance[i].NoteText(text, record);
         const int given = static_cast<int>(text.size());
         offers[i].tokens = replays && given <= counts[i] ? offers[i].tokens + given : 1;
         tokens += given;
+        left[i] -= given;
       }
-      time += cost(rows);
-      budget.Spent(replies, rows, cost(rows) * (step == slow_step ? 100 : 1));
+      const auto with = [&](const std::vector<int>& drafts) {
+        return cost(rows) + draft_cost * std::accumulate(drafts.begin(), drafts.end(), 0);
+      };
+      time += with(made);
+      budget.Spent(streams, rows, with(counts) * (step == slow_step ? 100 : 1));
     }
-    return tokens / time / (replies / cost(replies));
+    return tokens / time / (streams / cost(streams));
   }
 };
 
 TEST(DraftBudgetTest, LosesUnderThreePercentWhateverTheDraftsAreWorth) {
-  for (const int replies : {1, 4}) {
+  for (const int streams : {1, 4}) {
     for (const double chance : {0.0, 0.2, 0.5, 0.8, 1.0}) {
       for (const double row_cost : {0.02, 0.3, 1.0}) {
         for (const bool replays : {false, true}) {
-          EXPECT_GT((DraftSimulation{replies, chance, row_cost, replays}.Gain()), 0.97)
-              << replies << " " << chance << " " << row_cost << " " << replays;
+          for (const auto& [draft_cost, length] :
+               {std::pair(0.0, 1 << 20), {0.0, 100}, {0.2, 1 << 20}, {0.2, 100}, {0.2, 20}}) {
+            EXPECT_GT((DraftSimulation{streams, chance, row_cost, replays, -1, draft_cost, length}.Gain()),
+                      0.97)
+                << streams << " " << chance << " " << row_cost << " " << replays << " " << draft_cost << " "
+                << length;
+          }
         }
       }
     }
   }
+}
+
+// A draft pays here only at a chance of over 0.6.
+TEST(DraftBudgetTest, ShortRepliesUseAGoodCostlyDrafterEvenAfterABadSpell) {
+  for (const double chance : {0.9, 1.0}) {
+    double best = 1;
+    double tokens = 1;
+    for (int drafts = 1; drafts < kMaxBatchRows; ++drafts)
+      best = std::max(best, (tokens += std::pow(chance, drafts)) / (1 + 0.55 * drafts));
+    for (const int length : {30, 100}) {
+      for (const int bad_steps : {0, 1000}) {
+        const double gain = DraftSimulation{1, chance, 0.4, false, -1, 0.15, length, bad_steps}.Gain();
+        EXPECT_GT(gain - 1, (bad_steps == 0 ? 0.7 : 0.5) * (best - 1))
+            << chance << " " << length << " " << bad_steps;
+      }
+    }
+  }
+}
+
+TEST(DraftRecordTest, TrialsComeAtOnceWhileTheyAreRightAndThenRarely) {
+  const auto trials = [](bool right, int steps) {
+    DraftRecord record;
+    size_t count = 0;
+    for (int step = 0; step < steps; ++step) {
+      const std::optional<size_t> run = record.ChooseTrial(/*unused=*/4);
+      if (!run) continue;
+      EXPECT_EQ(*run, count++ % 4);
+      record.Note(right);
+    }
+    return count;
+  };
+  EXPECT_EQ(trials(true, 16), 16);
+  EXPECT_EQ(trials(false, 16), 2);
+  EXPECT_EQ(trials(false, 3200), 102);
+  EXPECT_LE(trials(true, 3200), 16 + 100 + 50);
+}
+
+// With a step as costly as its rows, and none at the limit of 16, the mean step has tokens / chance^drafts
+// rows.
+TEST(DraftRoundsTest, ReplayedRowsPileUpUntilARoundIsWhollyRight) {
+  RoundTimes times = {std::vector<double>(400)};
+  std::iota(times.step_us.begin(), times.step_us.end(), 0);
+  EXPECT_NEAR(UsPerToken(times, 3, 0.8), 4 / (1 + 0.8 + 0.64 + 0.512), 1e-9);
+  times.replays = true;
+  EXPECT_NEAR(UsPerToken(times, 3, 0.8), 1 / 0.512, 1e-9);
+  EXPECT_NEAR(UsPerToken(times, 1, 0.5), 2, 1e-9);
+
+  // Steps of 2 to 16 rows, each with a draft and two copies, and then one of 16 without.
+  times.step_us.resize(17);
+  times.draft_us = 100, times.copy_us = 1000;
+  EXPECT_NEAR(UsPerToken(times, 1, 0), (135 + 15 * 2100 + 16) / 16.0, 1e-9);
 }
 
 TEST(DraftBudgetTest, ComesNearTheBestFixedNumberEvenAfterASlowStep) {
@@ -312,6 +394,15 @@ TEST_P(DraftsOnDiesTest, ASeedGivesTheSameTokensAndLogprobsWithAndWithoutDrafts)
       expected.push_back(Ask(*scheduler, requests[i]));
       texts.push_back(Joined(requests[i].prompt, expected[i].tokens));
     }
+    const auto sequel = [&](int length) {  // It goes on from so many tokens of the first reply.
+      Request request = requests[0];
+      request.prompt = First(texts[0], 40 + length);
+      request.max_tokens = 6;
+      request.cache_salt = std::to_string(length);
+      return request;
+    };
+    std::map<int, std::vector<Token>> sequels;
+    for (int length = 26; length < 31; ++length) sequels[length] = Ask(*scheduler, sequel(length)).tokens;
     scheduler.reset();
 
     CREATE_OR_GIVE_UP(engine, checkpoint, test, {{"draft", "lookup"}, {"draft-tokens", "4"}});
@@ -330,6 +421,31 @@ TEST_P(DraftsOnDiesTest, ASeedGivesTheSameTokensAndLogprobsWithAndWithoutDrafts)
     for (size_t i = 0; i < requests.size(); ++i) EXPECT_EQ(batch[i].tokens, expected[i].tokens) << i;
     EXPECT_GT(batch[0].outcome.accepted_tokens, 0);
     EXPECT_GT(batch[1].outcome.accepted_tokens, 0);
+
+    // What a cancelled reply leaves, at each place of a burst, is reused by the next request.
+    int reused = 0;
+    for (int length = 26; length < 31; ++length) {
+      Request request = requests[0];
+      request.cache_salt = sequel(length).cache_salt;
+      std::optional<Asked> cancelled;
+      std::optional<Asked> beside;
+      AtOnce(*scheduler, [&] {
+        cancelled.emplace(*scheduler, request, [&](const TokenEvent& event) {
+          if (event.index + 1 == length) scheduler->Cancel(cancelled->id);
+          return true;
+        });
+        beside.emplace(*scheduler, requests[1]);
+      });
+      const Answer answer = cancelled->answer.get();
+      EXPECT_EQ(answer.outcome.reason, Outcome::Reason::kCancelled);
+      EXPECT_EQ(answer.tokens, First(expected[0].tokens, length));
+      EXPECT_GT(answer.outcome.accepted_tokens, 0);
+      EXPECT_EQ(beside->answer.get().tokens, expected[1].tokens);
+      const Answer rest = Ask(*scheduler, sequel(length));
+      EXPECT_EQ(rest.tokens, sequels[length]) << length;
+      reused += rest.outcome.cached_tokens >= 64 ? 1 : 0;
+    }
+    EXPECT_GT(reused, 0);
 
     Request slow = requests[3];
     slow.masks = Strides(m.vocabulary, 3, [calls = 0]() mutable {

@@ -4,6 +4,7 @@ import collections
 import hashlib
 import http.server
 import json
+import os
 import threading
 import time
 import urllib.parse
@@ -113,6 +114,12 @@ class MockHub:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         self._servers.append(server)
         return f"http://127.0.0.1:{server.server_port}"
+
+    def environment(self, folder):
+        """The variables that lead a client here, and to a cache of its own in `folder`/home."""
+        ours = ("HF_", "HUGGING", "TRANSFORMERS_")
+        unset = [name for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")]
+        return dict.fromkeys(unset) | {"HF_HOME": folder / "home", "HF_ENDPOINT": self.url + "/"}
 
     def downloads(self):
         return [request for request in self.requests if request.server == "storage"]
