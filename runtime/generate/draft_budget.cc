@@ -21,11 +21,11 @@ constexpr int kPlainSamples = 2;
 constexpr int kPlainLifetime = 64;  // In steps.
 
 // A cost is forgotten after so many steps, so that one slow step does not end drafting for good. One that
-// its rows can explain is kept for so many times itself, so that timing it again loses little. Rows beyond
-// those that have been timed are taken to be nearly free, so they are tried where their drafts are likely
-// enough.
+// its rows can explain is kept for so many times what its step lost, so that timing it again loses little.
+// Rows beyond those that have been timed are taken to be nearly free, so they are tried where their drafts
+// are likely enough.
 constexpr double kCostLifetime = 256;
-constexpr double kLifetimePerCost = 96;
+constexpr double kLifetimePerLoss = 128;
 constexpr double kMostRowCost = 1.5;
 constexpr double kUntriedRowCost = 0.03;
 
@@ -128,7 +128,7 @@ std::vector<int> DraftBudget::Share(absl::Span<const Offer> offers) const {
   return adapts_ ? best : counts;
 }
 
-void DraftBudget::Spent(int runs, int rows, double ms) {
+void DraftBudget::Spent(int runs, int rows, int tokens, double ms) {
   ++steps_;
   if (runs >= kMaxBatchRows || rows > kMaxBatchRows) return;
   Timing& plain = plain_[runs];
@@ -143,7 +143,8 @@ void DraftBudget::Spent(int runs, int rows, double ms) {
     Timing& cost = costs_[runs][rows - runs];
     const double sample = std::max(1.0, ms / plain.value);
     const bool is_explained = sample <= 1 + kMostRowCost * (rows - runs);
-    const double lifetime = std::max(kCostLifetime, is_explained ? kLifetimePerCost * sample : 0);
+    const double loss = sample - static_cast<double>(tokens) / runs;
+    const double lifetime = std::max(kCostLifetime, is_explained ? kLifetimePerLoss * loss : 0);
     cost = {steps_ < cost.expiry ? blend(cost.value, sample) : sample, 1,
             steps_ + static_cast<int64_t>(lifetime)};
   }

@@ -68,8 +68,9 @@ class DraftBudget {
   // The drafts to take of each offer.
   std::vector<int> Share(absl::Span<const Offer> offers) const;
 
-  // A step without prompts took this long, with all that its drafts needed before and after.
-  void Spent(int runs, int rows, double ms);
+  // A step without prompts gave `tokens` and took this long, with all that its drafts needed before and
+  // after.
+  void Spent(int runs, int rows, int tokens, double ms);
 
   // A new request may lie at another depth, so plain steps are timed afresh.
   void NotePrompt() { plain_ = {}; }

@@ -428,15 +428,20 @@ class SchedulerImpl final : public Scheduler {
             return one.has_value();
           }));
     double accept_ms = 0;
+    int accepted = 0;
     for (size_t run = 0; run < runs_.size(); ++run) {
       if (runs_[run].drafts > 0) {
+        const Outcome& outcome = run_entries_[run]->job->outcome();
+        const int before = outcome.accepted_tokens;
         accept_ms += Verify(*run_entries_[run], absl::MakeSpan(verified[run]));
+        accepted += outcome.accepted_tokens - before;
       } else {
         HandOut(*run_entries_[run]->job, predictions[run], step_ms);
       }
     }
     if (prefills) return draft_budget_.NotePrompt();
-    draft_budget_.Spent(static_cast<int>(runs_.size()), Rows(), step_ms - trial_ms + accept_ms);
+    const int runs = static_cast<int>(runs_.size());
+    draft_budget_.Spent(runs, Rows(), runs + accepted, step_ms - trial_ms + accept_ms);
   }
 
   void HandOut(SchedulerJob& job, std::optional<Prediction>& prediction, double step_ms) {

@@ -54,6 +54,7 @@ struct DraftSimulation {
   double draft_cost = 0;  // If any, drafts are made only to be verified, or as trials.
   int reply_tokens = 1 << 20;
   int bad_steps = 0;  // At the start, in which every draft is wrong.
+  double slowness = 100;
 
   // Tokens for a unit of time, over those of plain steps.
   double Gain() const {
@@ -84,6 +85,7 @@ struct DraftSimulation {
       }
       if (const std::optional<size_t> trial = record.ChooseTrial(unused.size())) made[unused[*trial]] = 1;
       int rows = 0;
+      int burst = 0;
       for (int i = 0; i < streams; ++i) {
         rows += offers[i].tokens + counts[i];
         std::vector<Token> text;  // Each draft is 1.
@@ -94,14 +96,15 @@ struct DraftSimulation {
         acceptance[i].NoteText(text, record);
         const int given = static_cast<int>(text.size());
         offers[i].tokens = replays && given <= counts[i] ? offers[i].tokens + given : 1;
-        tokens += given;
+        burst += given;
         left[i] -= given;
       }
       const auto with = [&](const std::vector<int>& drafts) {
         return cost(rows) + draft_cost * std::accumulate(drafts.begin(), drafts.end(), 0);
       };
+      tokens += burst;
       time += with(made);
-      budget.Spent(streams, rows, with(counts) * (step == slow_step ? 100 : 1));
+      budget.Spent(streams, rows, burst, with(counts) * (step == slow_step ? slowness : 1));
     }
     return tokens / time / (streams / cost(streams));
   }
@@ -139,6 +142,14 @@ TEST(DraftBudgetTest, ShortRepliesUseAGoodCostlyDrafterEvenAfterABadSpell) {
             << chance << " " << length << " " << bad_steps;
       }
     }
+  }
+}
+
+// It is not so slow that its rows could not explain it.
+TEST(DraftBudgetTest, ASlowStepOfRightDraftsIsSoonForgotten) {
+  for (const int slow_step : {2, 3}) {
+    const DraftSimulation dies = {1, 1.0, 0.4, false, slow_step, 0.15, 100, 0, /*slowness=*/2};
+    EXPECT_GT(dies.Gain(), 0.8 * 16 / (1 + 0.55 * 15)) << slow_step;
   }
 }
 
