@@ -120,6 +120,11 @@ absl::Status Append(absl::Span<const StepPlan> steps, SequenceStore& store) {
   return append(whole);
 }
 
+CacheShape ShapeOf(const EngineInfo& info) {
+  return {info.pages, info.page_bytes, info.state_bytes, Ring{info.window, info.ring_pages},
+          info.ring_page_bytes};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Checkpoint& checkpoint, const RunConfig& config,
@@ -130,8 +135,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Checkpoint& checkpo
 Engine::Engine(std::unique_ptr<StepRunner> dies)
     : dies_(std::move(dies)),
       info_(dies_->info()),
-      store_(std::make_unique<SequenceStore>(info_.config.sequences, info_.config.context,
-                                             CacheShape{info_.pages, info_.page_bytes, info_.snapshot_bytes},
+      store_(std::make_unique<SequenceStore>(info_.config.sequences, info_.config.context, ShapeOf(info_),
                                              *dies_)) {}
 
 Engine::~Engine() = default;

@@ -27,7 +27,7 @@ class StepRunner;
 struct DieUsage {
   DieInfo die;
   size_t weight_bytes = 0;
-  size_t cache_bytes = 0;        // The KV pool, and the recurrent state of all sequences.
+  size_t cache_bytes = 0;        // The KV pool, and the rings and recurrent states of all sequences.
   size_t work_bytes = 0;         // Activations, scratch and the transport's buffers.
   size_t total_bytes = 0;        // With the driver's and the libraries' own, as planned.
   std::string pci_address = {};  // As "0000:04:00.0". Empty for a CPU die; partitions have their GPU's.
@@ -53,11 +53,17 @@ struct EngineInfo {
   size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
   std::string route;           // How exchanges travel, where the transport decides that itself (NCCL).
   std::optional<double> migration_ms;  // Moving managed weights to the dies at start-up.
-  bool rewindable = true;              // False if the model has recurrent state.
-  size_t snapshot_bytes = 0;           // That of one sequence.
+  bool rewindable = true;              // False if sequences have recurrent states or rings.
+  size_t snapshot_bytes = 0;           // The most that it takes to save those of one.
   int pages = 0;                       // In the KV pool.
   size_t page_bytes = 0;               // Of one, over all dies.
   StreamUsage stream;
+  size_t state_bytes = 0;  // The recurrent state of one sequence.
+
+  // Windowed layers keep each sequence's last keys and values in a ring. All 0 if the pool has those too.
+  int window = 0;
+  int ring_pages = 0;
+  size_t ring_page_bytes = 0;
 
   double remote_share() const {
     return bytes_per_token == 0
@@ -126,7 +132,8 @@ class Engine {
   int Length(int sequence) const;
 
   // Forgets all but the first `length` tokens, and returns how many are left: none, if anything had to
-  // go and the model has recurrent state, which cannot be rewound.
+  // go and the model has recurrent state, which cannot be rewound. A ring keeps the window of any length
+  // within a chunk of the greatest that the sequence has had; from further back, none may be left either.
   int Truncate(int sequence, int length);
 
   // Appends runs to different sequences in one pass over the weights, and hands their predictions to `sink`,

@@ -113,8 +113,8 @@ class Drafter {
 
 struct SchedulerOptions {
   int queue = 64;  // Requests that may wait while all sequences are busy.
-  // Host memory for the pages and recurrent states that leave the dies. Empty: a quarter of what is free, up
-  // to 8 GiB.
+  // Host memory for the pages and states that leave the dies. Empty: a quarter of what is free, up to 8 GiB,
+  // and 16 windows more if there are rings.
   std::optional<size_t> host_bytes;
   int snapshot_interval = 2048;  // Tokens between the saved states that no prompt asked for.
   // Which tokens of a prompt the sampler's penalties spare: Tokenizer::IsControl, since a penalty on the

@@ -209,7 +209,8 @@ absl::Status DieGroup::Copy(const Transfer& transfer) {
     Transfer part = transfer;
     for (int before = 0; before < die.index() && part.host != nullptr; ++before) {
       const Program& program = executors_[before]->program();
-      part.host += transfer.is_state() ? program.state_bytes : program.page_bytes;
+      const size_t page_bytes = transfer.is_ring_page() ? program.ring_page_bytes : program.page_bytes;
+      part.host += transfer.is_state() ? program.state_bytes : page_bytes;
     }
     return die.Copy(part);
   });

@@ -75,6 +75,10 @@ Executor::Fragments Executor::Cut(absl::Span<const Op> ops) const {
 
 absl::Status Executor::Prepare() {
   const Watchdog watchdog = limits_.Guard();
+  if (program_.input.ring_table != nullptr) {
+    RETURN_IF_ERROR(backend_.Copy(program_.input.ring_table, program_.host_input.ring_table,
+                                  sizeof(int32_t) * StageRings(program_)));
+  }
   const bool folds = transport_ != nullptr && transport_->folds_into_kernels();
   one_row_ = folds ? FoldExchanges(program_.decode) : program_.decode;
   for (int rows = 1; rows <= program_.capacity.decode_rows(); ++rows)
@@ -357,7 +361,8 @@ absl::Status Executor::Copy(const Transfer& transfer) {
     return transfer.to_host() ? backend_.Copy(part, own, bytes) : backend_.Copy(own, part, bytes);
   };
   if (!transfer.is_state()) {
-    for (const KvPool& pool : program_.kv_pools) RETURN_IF_ERROR(copy(pool.first, pool.page_bytes));
+    for (const KvPool& pool : transfer.is_ring_page() ? program_.ring_pools : program_.kv_pools)
+      RETURN_IF_ERROR(copy(pool.first, pool.page_bytes));
   } else if (program_.state_bytes > 0) {
     RETURN_IF_ERROR(copy(memory_.states.get(), program_.state_bytes));
   }

@@ -53,6 +53,16 @@ Range StagePages(const Program& program, const StepPlan::Run& run) {
   return {static_cast<int>(entry - table), first + static_cast<int>(run.pages.size())};
 }
 
+size_t StageRings(const Program& program) {
+  const Capacity& capacity = program.capacity;
+  size_t entries = 0;
+  for (int sequence = 0; sequence < capacity.sequences; ++sequence) {
+    for (int page = 0; page < capacity.table_pitch(); ++page)
+      program.host_input.ring_table[entries++] = capacity.ring.Index(sequence, page);
+  }
+  return entries;
+}
+
 Outputs HeadBatch(const Capacity& capacity, const StepPlan& step, size_t first) {
   const Outputs outputs = absl::MakeSpan(step.outputs).subspan(first, Capacity::kHeadRows);
   size_t count = std::min<size_t>(outputs.size(), capacity.candidate_rows());

@@ -19,6 +19,9 @@ void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& st
 // Brings the host's page table up to date, and returns the entries that have changed.
 Range StagePages(const Program& program, const StepPlan::Run& run);
 
+// Fills in the host's table of the rings, and returns the number of its entries.
+size_t StageRings(const Program& program);
+
 // The outputs from `first` on that the head takes at once.
 Outputs HeadBatch(const Capacity& capacity, const StepPlan& step, size_t first);
 

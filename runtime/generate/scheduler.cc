@@ -35,7 +35,13 @@ constexpr double kChoosingShare = 0.1;
 // How long an idle scheduler waits for one such choice, before it looks for other work.
 constexpr std::chrono::milliseconds kGlance(1);
 
-constexpr size_t kMostHostBytes = size_t{8} << 30;  // Unless the options say otherwise.
+// Unless the options say otherwise. A window can take most of a GiB, and each idle chat needs one.
+size_t DefaultHostBytes(const EngineInfo& info) {
+  constexpr size_t kMostBytes = size_t{8} << 30;
+  constexpr size_t kWindowsBesides = 16;
+  return std::min(kMostBytes + kWindowsBesides * (info.snapshot_bytes - info.state_bytes),
+                  cpu::AvailableMemoryBytes() / 4);
+}
 
 struct Entry {
   Scheduler::RequestId id = 0;
@@ -77,9 +83,8 @@ class SchedulerImpl final : public Scheduler {
         store_(EngineInternals::StoreOf(*engine_)),
         budget_(info_.config),
         draft_budget_(engine_->most_draft_rows(), /*adapts=*/info_.config.draft_tokens == 0,
-                      /*replays=*/!info_.rewindable) {
-    store_.SetLimits(options_.host_bytes.value_or(std::min(kMostHostBytes, cpu::AvailableMemoryBytes() / 4)),
-                     options_.snapshot_interval);
+                      /*replays=*/info_.state_bytes > 0) {
+    store_.SetLimits(options_.host_bytes.value_or(DefaultHostBytes(info_)), options_.snapshot_interval);
     for (int sequence = 0; sequence < info_.config.sequences; ++sequence) store_.Truncate(sequence, 0);
     statistics_.dies.resize(info_.dies.size());
     thread_ = std::thread([this] { Run(); });
@@ -477,7 +482,7 @@ class SchedulerImpl final : public Scheduler {
     const PageCache& cache = store_.cache();
     const std::lock_guard lock(mutex_);
     statistics_.snapshots = cache.host_states();
-    statistics_.snapshot_bytes = cache.host_states() * info_.snapshot_bytes;
+    statistics_.snapshot_bytes = cache.snapshot_bytes();
     statistics_.host_bytes = cache.host_bytes();
     statistics_.used_pages = info_.pages - cache.available();
     statistics_.idle_pages = cache.idle_pages();

@@ -120,9 +120,10 @@ class Lowering {
 
  private:
   StepInput TakeInput(Arena& arena) const {
-    StepInput input = {
-        arena.Take<StepHeader>(1), arena.Take<float>(rows_ * spec_.width), arena.Take<RowInfo>(rows_),
-        arena.Take<int32_t>(static_cast<size_t>(capacity_.sequences) * capacity_.table_pitch())};
+    const size_t entries = static_cast<size_t>(capacity_.sequences) * capacity_.table_pitch();
+    StepInput input = {arena.Take<StepHeader>(1), arena.Take<float>(rows_ * spec_.width),
+                       arena.Take<RowInfo>(rows_), arena.Take<int32_t>(entries)};
+    if (capacity_.ring.pages > 0) input.ring_table = arena.Take<int32_t>(entries);
     if (spec_.layer_embedding.cols == 0) return input;
     input.embeddings = arena.Take<float>(rows_ * spec_.width);
     input.layer_embeddings = arena.Take<float>(rows_ * spec_.layer_embedding.cols);
@@ -296,6 +297,14 @@ class Lowering {
     work_.Rewind(kept);
   }
 
+  std::byte* TakeCache(size_t page_bytes, bool in_rings) {
+    const int pages = in_rings ? capacity_.sequences * capacity_.ring.pages : capacity_.pages;
+    const KvPool pool = {pages_.Take<std::byte>(page_bytes * pages), page_bytes};
+    (in_rings ? program_.ring_pools : program_.kv_pools).push_back(pool);
+    (in_rings ? program_.ring_page_bytes : program_.page_bytes) += page_bytes;
+    return pool.first;
+  }
+
   void Add(const Attention& attention, const Input& input) {
     const Range heads = placement_.Share(attention.heads, die_);
     AttentionOp op;
@@ -331,14 +340,11 @@ class Lowering {
     op.rope_adjacent = attention.rope.adjacent;
     op.cache_type = capacity_.cache_type;
     op.page_bytes = 2 * op.page_head_bytes() * op.kv_heads;
-    if (kv.cache == nullptr) {
-      kv.cache = pages_.Take<std::byte>(op.page_bytes * capacity_.pages);
-      program_.kv_pools.push_back({kv.cache, op.page_bytes});
-      program_.page_bytes += op.page_bytes;
-    }
+    const bool in_rings = op.window > 0 && capacity_.ring.pages > 0;
+    if (kv.cache == nullptr) kv.cache = TakeCache(op.page_bytes, in_rings);
     op.k_cache = kv.cache;
     op.v_cache = op.k_cache + op.page_bytes / 2;
-    op.page_table = program_.input.page_table;
+    op.page_table = in_rings ? program_.input.ring_table : program_.input.page_table;
     op.table_pitch = capacity_.table_pitch();
     op.out = Activations(static_cast<size_t>(op.heads) * op.head_dim);
     Emit(OpKind::kAttention, op);

@@ -103,6 +103,7 @@ MemoryPlan MemoryPlanner::Lengthened(MemoryPlan plan, int longest, int step) con
     Capacity capacity = plan.capacity;
     capacity.context = std::min(trial * step, longest);
     capacity.pages = LeastPages(capacity);
+    capacity.ring = RingFor(capacity);
     MemoryPlan longer = Count(plan.arrangement, capacity);
     if (SparePages(longer) >= 0) {
       plan = std::move(longer);
@@ -121,6 +122,11 @@ MemoryPlan MemoryPlanner::WithLargerPool(const MemoryPlan& plan, int contexts) c
   const int64_t most =
       std::min<int64_t>(int64_t{contexts} * capacity.table_pitch(), RunConfig::kMaxCacheTokens / kPageTokens);
   capacity.pages += static_cast<int>(std::max<int64_t>(0, std::min(spare, most + 1 - capacity.pages)));
+  if (const Ring ring = RingFor(capacity); ring.pages > capacity.ring.pages) {  // The pool has outgrown them.
+    capacity = plan.capacity;
+    capacity.ring = ring;
+    return WithLargerPool(Count(plan.arrangement, capacity), contexts);
+  }
   return Count(plan.arrangement, capacity);
 }
 
@@ -148,6 +154,19 @@ int MemoryPlanner::LeastPages(const Capacity& capacity) const {
   return std::max(CeilDiv(*config_.cache_tokens, kPageTokens), capacity.table_pitch()) + 1;
 }
 
+// None if the windowed layers take no more in the pool, as with a short context or very many sequences.
+Ring MemoryPlanner::RingFor(const Capacity& capacity) const {
+  int window = 0;
+  for (const Layer& layer : spec_.layers) {
+    if (const auto* attention = std::get_if<Attention>(&layer.mixer))
+      window = std::max(window, attention->window);
+  }
+  const Ring ring = Ring::For(window, capacity.step_rows());
+  const bool saves =
+      ring.pages < capacity.table_pitch() && int64_t{capacity.sequences} * ring.pages < capacity.pages;
+  return window > 0 && saves ? ring : Ring();
+}
+
 Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   Capacity capacity;
   capacity.cache_type = config_.kv.value_or(config_.math == Math::kExact ? DType::kF32 : DType::kF16);
@@ -157,6 +176,7 @@ Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   capacity.drafts = config_.drafts();
   capacity.mtp = config_.draft == Draft::kMtp;
   capacity.pages = LeastPages(capacity);
+  capacity.ring = RingFor(capacity);
   return capacity;
 }
 

@@ -45,6 +45,7 @@ class MemoryPlanner {
  private:
   int64_t SparePages(const MemoryPlan& plan) const;  // Below 0 if it leaves too little room already.
   int LeastPages(const Capacity& capacity) const;
+  Ring RingFor(const Capacity& capacity) const;
   Capacity CapacityFor(int context, int chunk) const;
   int FirstChunk() const;
   int SmallestChunk() const;

@@ -29,7 +29,7 @@ struct Machine {
 struct DiePlan {
   size_t weight_bytes = 0;
   size_t paged_bytes = 0;  // The part of the weights that stays in host memory, under --memory managed.
-  size_t cache_bytes = 0;  // KV pool and recurrent state.
+  size_t cache_bytes = 0;  // KV pool, rings and recurrent state.
   size_t page_bytes = 0;   // Of one page of that pool.
   size_t work_bytes = 0;
   size_t link_bytes = 0;  // For the first transport of Plan::comms.

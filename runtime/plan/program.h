@@ -13,6 +13,7 @@
 #include "runtime/config.h"
 #include "runtime/plan/label.h"
 #include "runtime/plan/placement.h"
+#include "runtime/plan/ring.h"
 
 namespace tandem {
 
@@ -25,6 +26,7 @@ struct Capacity {
   int pages = 0;        // Of the KV pool.
   bool drafts = false;  // Whether steps may verify any.
   bool mtp = false;     // Whether the MTP block makes them.
+  Ring ring = {};       // Without pages, windowed layers are in the pool like the others.
 
   int step_rows() const { return std::max(chunk, sequences); }
   int decode_rows() const { return std::min(sequences, kMaxBatchRows); }
@@ -44,7 +46,7 @@ struct Capacity {
 template <typename T>
 struct Regions {
   T weights{};
-  T pages{};   // Program::kv_pools.
+  T pages{};   // Program::kv_pools and ring_pools.
   T states{};  // [Capacity::states]: each has the recurrent state of all of the die's layers.
   T work{};
   T host{};  // Pinned on the host: a step's input on its way in, and its results.
@@ -64,6 +66,7 @@ struct StepInput {
   float* residual = nullptr;
   RowInfo* long_rows = nullptr;  // Of a step that is not short.
   int32_t* page_table = nullptr;
+  int32_t* ring_table = nullptr;  // The same for the rings, if there are any. It never changes.
 
   // Only if the layers have inputs of their own: each token's row of the two embeddings, scaled.
   float* embeddings = nullptr;
@@ -129,6 +132,8 @@ struct Program {
   std::vector<KvPool> kv_pools;
   size_t page_bytes = 0;   // Of one page, over those.
   size_t state_bytes = 0;  // Of one sequence.
+  std::vector<KvPool> ring_pools;
+  size_t ring_page_bytes = 0;
   Regions<size_t> bytes;
 };
 

@@ -209,12 +209,17 @@ absl::Status Startup::Summarize() {
     if (!gpus.empty()) {
       usage.pci_address = gpus[selection.devices[info.kind == DieKind::kCuda ? die->index() : 0]].pci_address;
     }
-    info_.snapshot_bytes += die->program().state_bytes;
+    info_.state_bytes += die->program().state_bytes;
+    info_.ring_page_bytes += die->program().ring_page_bytes;
     info_.page_bytes += die->program().page_bytes;
     spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
                  usage.cache_bytes >> 20, usage.work_bytes >> 20);
   }
   info_.pages = plan_.capacity.pages;
+  const Ring& ring = plan_.capacity.ring;
+  info_.window = ring.window;
+  info_.ring_pages = ring.pages;
+  info_.snapshot_bytes = info_.state_bytes + ring.MostWindowPages() * info_.ring_page_bytes;
   info_.rewindable = info_.snapshot_bytes == 0;
   return absl::OkStatus();
 }

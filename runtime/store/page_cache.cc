@@ -201,17 +201,46 @@ absl::Status PageCache::SaveState(Page& page, int sequence, bool stale) {
   return state.host != nullptr ? absl::OkStatus() : MoveToHost(state, sequence, nullptr);
 }
 
-// The state's page is pinned.
+// The state's page is pinned. Snapshots share the whole pages of their windows, so a chat's turn copies only
+// what it has added.
 absl::Status PageCache::MoveToHost(SavedState& state, int sequence, const SavedState* spared) {
-  if (state.length() >= SavedState::kShortest)
-    state.host = TakeHost(shape_.state_bytes, Worth(state), spared);
-  if (state.host == nullptr) {
+  const auto give_up = [&] {
     Forget(state);
     return absl::OkStatus();
+  };
+  if (state.length() < SavedState::kShortest || BytesOf(state) > host_limit_) return give_up();
+  const auto is_shared = [&](const Page& page) { return page.position + kPageTokens <= state.length(); };
+  state.window.resize(ring().WindowPages(state.length()));
+  Page* page = state.Holder();
+  for (auto& block : state.window) {
+    if (is_shared(*page)) block = page->windowed.lock();
+    page = page->parent;
   }
+  const size_t missing = std::count(state.window.begin(), state.window.end(), nullptr);
+  if (MakeHostRoom(BytesWith(missing), Worth(state), spared)) state.host = TakeHost(shape_.state_bytes);
+  if (state.host == nullptr) return give_up();
   ++host_states_;
   state.sequence = SavedState::kOnHost;
-  return mover_.Copy({Transfer::kStateToHost, sequence, state.host.get()});
+
+  page = state.Holder();
+  for (auto& block : state.window) {
+    Page& own = *std::exchange(page, page->parent);
+    if (block != nullptr) continue;
+    if (HostBlock taken = TakeHost(shape_.ring_page_bytes)) block = std::move(taken);
+    if (block == nullptr) return give_up();
+    ++host_ring_pages_;
+    if (is_shared(own)) own.windowed = block;
+    RETURN_IF_ERROR(mover_.Copy(
+        {Transfer::kRingPageToHost, ring().Index(sequence, own.position / kPageTokens), block.get()}));
+  }
+  return hybrid() ? mover_.Copy({Transfer::kStateToHost, sequence, state.host.get()}) : absl::OkStatus();
+}
+
+absl::Status PageCache::Restore(const SavedState& state, int sequence) {
+  int page = (state.length() - 1) / kPageTokens;
+  for (const auto& block : state.window)
+    RETURN_IF_ERROR(mover_.Copy({Transfer::kRingPageFromHost, ring().Index(sequence, page--), block.get()}));
+  return hybrid() ? mover_.Copy({Transfer::kStateFromHost, sequence, state.host.get()}) : absl::OkStatus();
 }
 
 absl::Status PageCache::SetState(int sequence, SavedState* state) {
@@ -224,7 +253,7 @@ absl::Status PageCache::SetState(int sequence, SavedState* state) {
   }
   if (state == nullptr) return absl::OkStatus();
   ++state->hits;
-  if (state->host != nullptr) return mover_.Copy({Transfer::kStateFromHost, sequence, state->host.get()});
+  if (state->host != nullptr) return Restore(*state, sequence);
   Forget(*state);  // The sequence goes on from it.
   return absl::OkStatus();
 }
@@ -250,6 +279,11 @@ void PageCache::Forget(SavedState& state) {
   saves_are_current_ = false;
   if (state.host != nullptr) --host_states_;
   FreeHost(state.host, shape_.state_bytes);
+  for (const auto& block : state.window) {
+    if (block.use_count() != 1) continue;
+    --host_ring_pages_;
+    host_bytes_ -= shape_.ring_page_bytes;
+  }
   EraseIf(state.parent->states, [&](const SavedState* other) { return other == &state; });
   states_.remove_if([&](const SavedState& other) { return &other == &state; });
 }
@@ -268,13 +302,13 @@ int PageCache::Saves(SavedState& state) {
 
 double PageCache::Worth(SavedState& state) {
   return Saves(state) * (1 + state.length() / kDoublingDepth) * (state.stale ? kStaleShare : 1) *
-         Fading(state.used) / static_cast<double>(shape_.state_bytes);
+         Fading(state.used) / static_cast<double>(std::max<size_t>(BytesOf(state), 1));
 }
 
-// A hybrid model's pages are of use only up to a state.
+// If the model has states, pages are of use only up to one.
 double PageCache::Worth(const Page& page) {
   double tokens = page.size();
-  if (hybrid() && page.children.empty()) {
+  if (has_states() && page.children.empty()) {
     tokens = 0;
     for (SavedState* state : page.parent->states) {
       if (!page.Holds(*state)) continue;
@@ -296,7 +330,8 @@ std::pair<double, Page*> PageCache::Cheapest(const std::set<Page*>& pages) {
 
 // Its children, which are on the host, would be lost with it.
 absl::Status PageCache::Evict(Page& page) {
-  HostBlock block = TakeHost(shape_.page_bytes, page.children.empty() ? Worth(page) : kPriceless);
+  const bool has_room = MakeHostRoom(shape_.page_bytes, page.children.empty() ? Worth(page) : kPriceless);
+  HostBlock block = has_room ? TakeHost(shape_.page_bytes) : nullptr;
   if (block == nullptr) {
     Forget(page);
     return absl::OkStatus();
@@ -307,9 +342,9 @@ absl::Status PageCache::Evict(Page& page) {
   return copied;
 }
 
-// Null unless there is room, once things of less worth have gone.
-HostBlock PageCache::TakeHost(size_t bytes, double worth, const SavedState* spared) {
-  if (bytes > host_limit_ || worth == 0) return nullptr;
+// Whether there is any, once things of less worth have gone.
+bool PageCache::MakeHostRoom(size_t bytes, double worth, const SavedState* spared) {
+  if (bytes > host_limit_ || worth == 0) return false;
   while (host_bytes_ + bytes > host_limit_ || host_states_ >= kMaxHostStates) {
     auto [least, page] = host_states_ < kMaxHostStates ? Cheapest(host_leaves_) : Cheapest({});
     SavedState* cheapest = nullptr;
@@ -318,9 +353,14 @@ HostBlock PageCache::TakeHost(size_t bytes, double worth, const SavedState* spar
       least = Worth(state);
       cheapest = &state;
     }
-    if (least >= worth) return nullptr;
+    if (least >= worth) return false;
     cheapest != nullptr ? Forget(*cheapest) : Forget(*page);
   }
+  return true;
+}
+
+// Null if the host's memory has run out.
+HostBlock PageCache::TakeHost(size_t bytes) {
   HostBlock block(new (std::nothrow) std::byte[bytes]);
   if (block != nullptr) host_bytes_ += bytes;
   return block;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "runtime/plan/ring.h"
 #include "runtime/store/page_tree.h"
 #include "runtime/store/transfer.h"
 
@@ -19,6 +20,8 @@ struct CacheShape {
   int pages = 0;           // In the dies' pool.
   size_t page_bytes = 0;   // Over all dies.
   size_t state_bytes = 0;  // Likewise. 0 unless the model is hybrid.
+  Ring ring = {};
+  size_t ring_page_bytes = 0;
 };
 
 // Owns the tree. Whatever no sequence uses may go, in the order of its worth: the work that it would save,
@@ -31,8 +34,10 @@ class PageCache {
   ~PageCache();
 
   bool hybrid() const { return shape_.state_bytes > 0; }
+  const Ring& ring() const { return shape_.ring; }
+  bool has_states() const { return hybrid() || ring().pages > 0; }
   void set_host_limit(size_t bytes) { host_limit_ = bytes; }
-  bool can_save_states() const { return hybrid() && shape_.state_bytes <= host_limit_; }
+  bool can_save_states() const { return has_states() && BytesWith(ring().MostWindowPages()) <= host_limit_; }
   void NotePrompt() { ++clock_; }
 
   // The pages that Allocate can give.
@@ -40,6 +45,9 @@ class PageCache {
   int idle_pages() const { return available() - static_cast<int>(free_.size()); }
   size_t host_bytes() const { return host_bytes_; }
   int host_states() const { return host_states_; }
+  size_t snapshot_bytes() const {
+    return host_states_ * shape_.state_bytes + host_ring_pages_ * shape_.ring_page_bytes;
+  }
 
   // A root lasts until it is empty and unpinned. Nobody finds a private one.
   Page& Root(std::string_view salt);
@@ -69,7 +77,7 @@ class PageCache {
   // An idle page with the same tokens takes the place and the user of `page`, which has no children.
   Page& Deduplicate(Page& page);
 
-  // Notes that `sequence` has the recurrent state after all of `page`, which is pinned. It stays there.
+  // Notes that `sequence` has the state after all of `page`, which is pinned. It stays there.
   void KeepState(Page& page, int sequence, bool stale);
 
   // Copies it to the host instead, if it is worth its room.
@@ -87,7 +95,12 @@ class PageCache {
  private:
   SavedState* StateIn(int sequence);
   SavedState& AddState(Page& page, int sequence, bool stale);
+  size_t BytesWith(size_t ring_pages) const {
+    return shape_.state_bytes + ring_pages * shape_.ring_page_bytes;
+  }
+  size_t BytesOf(const SavedState& state) const { return BytesWith(ring().WindowPages(state.length())); }
   absl::Status MoveToHost(SavedState& state, int sequence, const SavedState* spared);
+  absl::Status Restore(const SavedState& state, int sequence);
   void Forget(SavedState& state);
 
   double Fading(uint64_t used) const;
@@ -97,7 +110,8 @@ class PageCache {
   std::pair<double, Page*> Cheapest(const std::set<Page*>& pages);
 
   absl::Status Evict(Page& page);
-  HostBlock TakeHost(size_t bytes, double worth, const SavedState* spared = nullptr);
+  bool MakeHostRoom(size_t bytes, double worth, const SavedState* spared = nullptr);
+  HostBlock TakeHost(size_t bytes);
   void FreeHost(HostBlock& block, size_t bytes);
   void Place(Page& page, int index);
   void Forget(Page& page);
@@ -122,6 +136,7 @@ class PageCache {
 
   size_t host_bytes_ = 0;
   int host_states_ = 0;
+  int host_ring_pages_ = 0;
 };
 
 }  // namespace tandem

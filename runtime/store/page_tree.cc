@@ -29,7 +29,7 @@ Page* SavedState::Holder() const {
 }
 
 // Two sequences that ran side by side may have left equal pages, so there can be several ways down.
-Match FindLongest(Page& root, absl::Span<const Token> prompt, bool hybrid) {
+Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state) {
   const int limit = static_cast<int>(prompt.size()) - 1;
   Match best = {&root};
   for (std::vector<Page*> open = {&root}; !open.empty();) {
@@ -43,7 +43,7 @@ Match FindLongest(Page& root, absl::Span<const Token> prompt, bool hybrid) {
       if (count == 0) continue;
       if (count == kPageTokens) open.push_back(page.get());
       const int length = std::min(position + count, limit);
-      if (!hybrid && length > best.length) best = {page.get(), length};
+      if (!needs_state && length > best.length) best = {page.get(), length};
       best.shared = std::max(best.shared, length);
       for (SavedState* state : parent.states) {
         if (state->length() > best.length && state->length() <= length && StartsWith(text, state->tail) &&

@@ -1,4 +1,4 @@
-// The texts that the engine remembers, as a tree of KV pages, and the recurrent states saved along them.
+// The texts that the engine remembers, as a tree of KV pages, and the states saved along them.
 #pragma once
 
 #include <cstddef>
@@ -41,6 +41,8 @@ struct Page {
   int users = 0;      // The sequences that have it. They keep it on the dies.
   uint64_t used = 0;  // When the last one left.
 
+  std::weak_ptr<std::byte[]> windowed;  // Its windowed layers' part, if it is whole and a snapshot has that.
+
   bool is_root() const { return position < 0; }
   bool on_dies() const { return index != kNowhere; }
   int size() const { return static_cast<int>(tokens.size()); }
@@ -56,7 +58,8 @@ struct Page {
 };
 static_assert(kPageTokens == 64, "Page::ends has a bit for each token");
 
-// A hybrid model's recurrent state cannot be rewound, so it resumes only from one of these.
+// What a sequence has besides pages: a recurrent state, a window in its ring, or both. Neither can be rewound
+// at will, so such a model resumes only from one of these.
 struct SavedState {
   static constexpr int kShortest = 16;  // Fewer tokens are computed about as fast as a state is copied.
   static constexpr int kOnHost = -1;
@@ -64,7 +67,8 @@ struct SavedState {
   Page* parent = nullptr;
   std::vector<Token> tail;  // The 1 to kPageTokens tokens that it has seen after those of `parent`.
   int sequence = kOnHost;   // The idle sequence in which it still is.
-  HostBlock host;
+  HostBlock host;           // The recurrent state. Not null in any snapshot, though it may have no bytes.
+  std::vector<std::shared_ptr<std::byte[]>> window;  // A snapshot's pages of the ring, the last first.
 
   bool stale = false;  // No prompt is expected to resume from it, though one may.
   int hits = 0;
@@ -81,12 +85,12 @@ struct SavedState {
 struct Match {
   Page* page = nullptr;  // That of the last token that is reused, or the root.
   int length = 0;
-  SavedState* state = nullptr;  // At `length`, for a hybrid model.
+  SavedState* state = nullptr;  // At `length`, for a model with states.
   int shared = 0;               // What could be reused if there were a state everywhere.
 };
 
 // It stops short of the whole prompt, whose last token must run to predict the next.
-Match FindLongest(Page& root, absl::Span<const Token> prompt, bool hybrid);
+Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state);
 
 // The tokens from the nearest earlier state to this one. Unless it is stale itself, stale ones do not count,
 // as they go first. A stale one never counts for more than the text before the earlier one, or a long reply's

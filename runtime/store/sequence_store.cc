@@ -40,7 +40,7 @@ void SequenceStore::SetLimits(size_t host_bytes, int interval) {
 absl::StatusOr<std::optional<int>> SequenceStore::Open(const Prompt& prompt) {
   const int size = static_cast<int>(prompt.tokens.size());
   Page& root = cache_.Root(prompt.salt);
-  const Match match = prompt.reuse ? FindLongest(root, prompt.tokens, cache_.hybrid()) : Match{&root};
+  const Match match = prompt.reuse ? FindLongest(root, prompt.tokens, cache_.has_states()) : Match{&root};
   cache_.Pin(*match.page);
   const std::optional<int> sequence = HasRoom(match, size) ? ChooseSequence(match) : std::nullopt;
   if (!sequence) {
@@ -152,7 +152,7 @@ void SequenceStore::Close(int sequence, bool finished) {
   FreeReserve(own);
   if (own.length > own.reused) own.last->AllowEnd(own.last->size());
   Page& last = cache_.Deduplicate(*own.last);
-  if (cache_.hybrid()) cache_.KeepState(last, sequence, /*stale=*/finished && cache_.can_save_states());
+  if (cache_.has_states()) cache_.KeepState(last, sequence, /*stale=*/finished && cache_.can_save_states());
   cache_.Touch(last);
   cache_.Unpin(last);
   own = {};
@@ -163,7 +163,8 @@ void SequenceStore::Truncate(int sequence, int length) {
   if (verifications_.erase(sequence) > 0) length = 0;
   if (own.last == nullptr || (length > 0 && length >= own.length)) return;
   FreeReserve(own);
-  own.length = cache_.hybrid() || own.shared ? 0 : std::max(length, 0);
+  length = std::max(length, 0);
+  own.length = cache_.hybrid() || own.shared || !cache_.ring().Holds(length, own.written) ? 0 : length;
   own.pages.resize(PagesFor(own.length));
   while (own.last->position >= own.length) cache_.Abandon(*std::exchange(own.last, own.last->parent));
   if (own.length > 0) return own.last->tokens.resize(own.length - own.last->position);
@@ -181,6 +182,7 @@ absl::Status SequenceStore::Reserve(int sequence, int length) {
     RETURN_IF_ERROR(cache_.SetState(sequence, nullptr));
     cache_.Pin(*(own.last = &cache_.PrivateRoot()));
   }
+  own.written = std::max(own.written, length);
   while (MissingPages(sequence, length) > 0) {
     ASSIGN_OR_RETURN(const int index, cache_.Allocate());
     own.pages.push_back(index);

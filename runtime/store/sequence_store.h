@@ -1,4 +1,4 @@
-// The one owner of sequences: their tokens, KV pages and recurrent states. See docs/scheduler.md.
+// The one owner of sequences: their tokens, KV pages, rings and recurrent states. See docs/scheduler.md.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +46,7 @@ class SequenceStore {
   void Close(int sequence, bool finished);
 
   // Forgets all but the first `length` tokens; or all, if any must go and the model is hybrid or the sequence
-  // is from Open. An empty sequence is closed.
+  // is from Open, or if its ring has lost the window at `length`. An empty sequence is closed.
   void Truncate(int sequence, int length);
 
   // What Reserve would take of PageCache::available, which must be enough.
@@ -87,6 +87,7 @@ class SequenceStore {
     std::vector<int32_t> pages;  // With those that are reserved.
     std::set<int> ends;          // Besides pages, the lengths at which reuse may end.
     std::vector<Due> due;        // The next is last.
+    int written = 0;  // The greatest length that was ever reserved. Its ring has nothing from further on.
   };
 
   struct Verification {

@@ -9,16 +9,27 @@
 namespace tandem {
 
 struct Transfer {
-  enum Kind : uint8_t { kCopyPage, kPageToHost, kPageFromHost, kCopyState, kStateToHost, kStateFromHost };
+  enum Kind : uint8_t {
+    kCopyPage,
+    kPageToHost,
+    kPageFromHost,
+    kRingPageToHost,
+    kRingPageFromHost,
+    kCopyState,
+    kStateToHost,
+    kStateFromHost
+  };
 
   Kind kind;
-  int index;                  // The page of the pool, or the recurrent state: a sequence's, or a spare one.
+  // The page of the pool or of the rings, or the recurrent state: a sequence's, or a spare one.
+  int index;
   std::byte* host = nullptr;  // The parts of all dies, one after the other.
   int source = 0;             // What kCopyPage or kCopyState copies.
 
   bool is_state() const { return kind >= kCopyState; }
+  bool is_ring_page() const { return kind == kRingPageToHost || kind == kRingPageFromHost; }
   bool on_dies() const { return kind == kCopyPage || kind == kCopyState; }
-  bool to_host() const { return kind == kPageToHost || kind == kStateToHost; }
+  bool to_host() const { return kind == kPageToHost || kind == kRingPageToHost || kind == kStateToHost; }
 };
 
 class Mover {

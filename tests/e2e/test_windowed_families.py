@@ -78,6 +78,13 @@ def test_uneven_shares_match_transformers(tandem, folder, expected, name):
         assert error(tandem, folder(name), expected(name), *flags) <= EXACT_TOLERANCE, flags
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_text_that_goes_round_the_rings_matches_transformers(tandem, folder, name):
+    ids = random_ids(300)  # With this chunk, a ring has 128 positions.
+    logits = tandem.logits(folder(name), ids, "--math", "exact", *TP, "--prefill", 200, "--chunk", 20)
+    assert np.abs(logits - hugging_face.logits(folder(name), ids)).max() <= EXACT_TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

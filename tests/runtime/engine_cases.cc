@@ -109,6 +109,15 @@ std::vector<EngineCase> MakeCases() {
     m.types = {DType::kMXFP4, DType::kQ4_1, DType::kQ5_0, DType::kQ5_1, DType::kQ2_K};
     m.width = 160, m.heads = 5, m.kv_heads = 5, m.head_dim = 32, m.ffn = 512;
   }
+  {
+    // With a chunk, the window leaves nothing of a ring of three pages to spare. The text goes round it
+    // twice.
+    EngineCase& test = add("gemma4", "shared_windows");
+    TinyModel& m = test.model;
+    m.layers = 5, m.shared_kv_layers = 2, m.window = 89;
+    m.width = 64, m.heads = 3, m.kv_heads = 3, m.head_dim = 32, m.ffn = 96;
+    test.tokens = 450, test.chunk = 40, test.also_fast = true;
+  }
   const std::set<std::string> everywhere = {"llama_nine_heads",     "qwen2_one_kv_head",
                                             "qwen3_five_heads",     "qwen3moe_three_blocks",
                                             "qwen35_odd_key_heads", "qwen35moe_triple_value_heads"};

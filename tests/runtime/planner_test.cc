@@ -214,6 +214,27 @@ TEST_F(PlannerTest, CountsWeightsAndCachesOnce) {
   }
 }
 
+TEST_F(PlannerTest, WindowedLayersTakeRingsUnlessThePoolIsSmaller) {
+  TinyModel m("gemma4");
+  m.window = 1024, m.context = 1 << 17;
+  const ModelSpec spec = DescribeModel(m.Build()).value();
+  // Of one layer each, the windowed and the global.
+  const auto pages = [&](const std::string& flags, int sequences, std::optional<int> cache_tokens = {}) {
+    RunConfig config = ConfigOf("dies=cuda:0,1 scheme=tp chunk=512 " + flags);
+    config.sequences = sequences;
+    config.cache_tokens = cache_tokens;
+    const Plan plan = MakePlan(spec, config, machine_).value();
+    const double all = Sum(plan, &DiePlan::cache_bytes) / (2.0 * 2 * m.kv_heads * m.head_dim * kPageTokens);
+    return std::pair(all - plan.capacity.pages, plan.capacity.pages);
+  };
+  constexpr double kRing = (1024 + 512) / kPageTokens + 1;
+  EXPECT_EQ(pages("ctx=32768", 3), std::pair(3 * kRing, 3 * 512 + 1));
+  EXPECT_EQ(pages("", 1), std::pair(kRing, 2048 + 1));
+  EXPECT_EQ(pages("ctx=1024", 3), std::pair(3 * 16 + 1.0, 3 * 16 + 1));
+  EXPECT_EQ(pages("ctx=32768", 64, 32768), std::pair(512 + 1.0, 512 + 1));
+  EXPECT_EQ(pages("ctx=32768", 64, 0), std::pair(64 * kRing, (64 + 16) * 512 + 1));
+}
+
 TEST_F(PlannerTest, TheRefusalNamesTheLargestContextThatFits) {
   for (const char* flags : {"scheme=tp", "scheme=layer kv=q8_0 die-memory=9GiB", "scheme=auto chunk=512"}) {
     const std::string message = ErrorOf(PlanOf(absl::StrCat(flags, " ctx=2000000")).fit);

@@ -37,10 +37,14 @@ std::vector<Token> Text(int count, uint64_t seed) { return RandomTokens(count, k
 
 using Call = ToyDies::Call;
 
+enum Kind : uint8_t { kDense, kHybrid, kWindowed };
+constexpr Kind kKinds[] = {kDense, kHybrid, kWindowed};
+
 class SchedulerTest : public testing::Test {
  protected:
-  Scheduler& Start(int sequences, bool rewindable = true, int pages = 0) {
-    ToyEngine toy(ToyDies::Describe(sequences, kContext, kChunk, !rewindable, pages));
+  Scheduler& Start(int sequences, Kind kind = kDense, int pages = 0, int window = 129) {
+    const EngineInfo info = ToyDies::Describe(sequences, kContext, kChunk, kind == kHybrid, pages);
+    ToyEngine toy(kind == kWindowed ? ToyDies::WithRings(info, window) : info);
     engine_ = toy.dies;
     scheduler_ = Scheduler::Start(std::move(toy.engine), options_).value();
     return *scheduler_;
@@ -216,9 +220,9 @@ TEST_F(SchedulerTest, AShortPromptOvertakesALongOne) {
 }
 
 TEST_F(SchedulerTest, CancellingStopsTheWorkWithinOneCall) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     for (const size_t call : {2, 20}) {  // In prefill, and in decode.
-      Scheduler& scheduler = Start(1, rewindable);
+      Scheduler& scheduler = Start(1, kind);
       std::vector<Asked> asked;
       DuringCall(call, [&] {
         for (const Asked& one : asked) scheduler.Cancel(one.id);
@@ -272,31 +276,31 @@ TEST_F(SchedulerTest, AFailedDieFailsEveryRequestAndBadLogitsOnlyTheirOwn) {
 }
 
 TEST_F(SchedulerTest, ChatsShareTheirSystemMessage) {
-  for (const bool rewindable : {true, false}) {
-    Start(3, rewindable);
+  for (const Kind kind : kKinds) {
+    Start(3, kind);
     const std::vector<Token> a = Joined(Text(1000, 1), Joined({1}, Text(99, 2)));
     const std::vector<Token> b = Joined(Text(1000, 1), Joined({2}, Text(99, 3)));
     EXPECT_EQ(Cached(a, {1000, 1095}), 0);
     EXPECT_EQ(Cached(b, {1000, 1095}), 1000);
     EXPECT_EQ(Cached(Text(30, 4)), 0);
-    EXPECT_EQ(Cached(a, {1000, 1095}), rewindable ? 1099 : 1095);
+    EXPECT_EQ(Cached(a, {1000, 1095}), kind == kDense ? 1099 : 1095);
     for (const auto& chat : {a, b}) EXPECT_GE(Cached(Joined(First(chat, 1095), Text(50, 5))), 1095);
     EXPECT_EQ(scheduler_->statistics().cache_hits, 4U);
   }
 }
 
 TEST_F(SchedulerTest, APromptGainsFromOneThatCameWithIt) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     const Request request = Greedy(Text(100, 1), 3);
-    const std::vector<Answer> answers = AskTogether(Start(2, rewindable), {request, request});
-    EXPECT_GE(answers[1].outcome.cached_tokens, rewindable ? 99 : 64);
+    const std::vector<Answer> answers = AskTogether(Start(2, kind), {request, request});
+    EXPECT_GE(answers[1].outcome.cached_tokens, kind == kDense ? 99 : 64);
     EXPECT_EQ(answers[1].tokens, Expected(request));
   }
 }
 
 TEST_F(SchedulerTest, RecurrentStateResumesFromItsEndAnIntervalOrABranch) {
   options_.snapshot_interval = 500;
-  Start(1, /*rewindable=*/false);
+  Start(1, kHybrid);
   const std::vector<Token> text = Text(1900, 1);
   const auto branch = [&](int at, Token token) { return Joined(First(text, at), std::vector(100, token)); };
   Cached(text);
@@ -308,10 +312,10 @@ TEST_F(SchedulerTest, RecurrentStateResumesFromItsEndAnIntervalOrABranch) {
 // Each guess is sent twice, since the first may leave a snapshot behind, and then pushed out by other text.
 TEST_F(SchedulerTest, ReuseDoesNotTellARightGuessOfATokenFromAWrongOne) {
   const std::vector<Token> held = Text(400, 1);
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     for (const int known : {10, 200, 290, 398}) {
       const auto seen = [&](Token guess) {
-        Start(3, rewindable);
+        Start(3, kind);
         Cached(held, {150, 390});
         const std::vector<Token> probe = Joined(First(held, known), Joined({guess}, Text(40, 2)));
         std::vector<int> counts = {Cached(probe, {known + 1}), Cached(probe, {known + 1})};
@@ -322,15 +326,15 @@ TEST_F(SchedulerTest, ReuseDoesNotTellARightGuessOfATokenFromAWrongOne) {
         counts.push_back(Cached(probe, {known + 1}));
         return counts;
       };
-      EXPECT_EQ(seen(held[known]), seen((held[known] + 1) % kVocabulary)) << rewindable << " " << known;
+      EXPECT_EQ(seen(held[known]), seen((held[known] + 1) % kVocabulary)) << int{kind} << " " << known;
     }
   }
 }
 
 TEST_F(SchedulerTest, ASaltKeepsPromptsApartAndAPromptMayRefuseReuse) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     for (const int sequences : {1, 3}) {
-      Scheduler& scheduler = Start(sequences, rewindable);
+      Scheduler& scheduler = Start(sequences, kind);
       const auto cached = [&](const char* salt, bool reuse) {
         Request request = Greedy(Text(200, 1), 3, {190});
         request.cache_salt = salt;
@@ -351,7 +355,7 @@ TEST_F(SchedulerTest, ASaltKeepsPromptsApartAndAPromptMayRefuseReuse) {
 TEST_F(SchedulerTest, HostMemoryIsBoundedAndALongPromptLeavesOthersTheirStates) {
   options_.host_bytes = 4 * kSnapshotBytes;
   options_.snapshot_interval = 100;
-  Start(2, /*rewindable=*/false);
+  Start(2, kHybrid);
   Cached(Text(60, 1), {55});
   Cached(Text(2000, 2));
   EXPECT_EQ(scheduler_->statistics().host_bytes, 4 * kSnapshotBytes);
@@ -359,7 +363,7 @@ TEST_F(SchedulerTest, HostMemoryIsBoundedAndALongPromptLeavesOthersTheirStates) 
   EXPECT_EQ(Cached(Text(2000, 2)), 1984);
 
   options_.host_bytes = kSnapshotBytes - 1;
-  Start(1, /*rewindable=*/false);
+  Start(1, kHybrid);
   Cached(Text(60, 1), {55});
   EXPECT_EQ(Cached(Text(60, 1), {55}), 0);
 }
@@ -385,24 +389,41 @@ class ToyChat {
 
 // The pool holds a third of them, and the host the rest, with fewer than two states for each.
 TEST_F(SchedulerTest, TwelveChatsThatTakeTurnsReuseAllButTheirNewTokens) {
-  for (const bool rewindable : {true, false}) {
-    options_.host_bytes = 200 * ToyDies::kPageBytes + (rewindable ? 0 : 20 * kSnapshotBytes);
-    Scheduler& scheduler = Start(4, rewindable, /*pages=*/64);
+  for (const Kind kind : kKinds) {
+    options_.host_bytes = 200 * ToyDies::kPageBytes + (kind == kDense ? 0 : 20 * kSnapshotBytes);
+    Scheduler& scheduler = Start(4, kind, /*pages=*/64);
     std::vector<ToyChat> chats;
     for (int seed = 1; seed <= 12; ++seed) chats.emplace_back(seed, 700).Turn(scheduler);
     for (int round = 0; round < 8; ++round) {
       for (ToyChat& chat : chats) {
         const Outcome outcome = chat.Turn(scheduler);
-        ASSERT_EQ(outcome.prompt_tokens - outcome.cached_tokens, 44) << rewindable << " " << round;
+        ASSERT_EQ(outcome.prompt_tokens - outcome.cached_tokens, 44) << int{kind} << " " << round;
       }
     }
     EXPECT_LE(scheduler.statistics().host_bytes, options_.host_bytes);
   }
 }
 
+TEST_F(SchedulerTest, SnapshotsTakeOnlyTheirWindowsAndShareThePagesOfThose) {
+  constexpr int kWindow = 16 * kPageTokens;
+  Scheduler& scheduler = Start(1, kWindowed, /*pages=*/200, kWindow);
+  Cached(Text(100, 1), {90});
+  EXPECT_EQ(scheduler.statistics().snapshot_bytes, 2 * ToyDies::kPageBytes);
+
+  ToyChat chat(1, 2100);
+  chat.Turn(scheduler);
+  for (int turn = 0; turn < 8; ++turn) {
+    const int before = engine_->saved_ring_pages;
+    const Outcome outcome = chat.Turn(scheduler);
+    EXPECT_EQ(outcome.prompt_tokens - outcome.cached_tokens, 44);
+    EXPECT_LE(engine_->saved_ring_pages - before, 4);  // Two for its reply, and two for its message.
+  }
+  EXPECT_EQ(scheduler.statistics().host_bytes, engine_->saved_ring_pages * ToyDies::kPageBytes);
+}
+
 TEST_F(SchedulerTest, TheStatesAfterLongThoughtsDoNotDisplaceThoseThatChatsResumeFrom) {
   options_.host_bytes = 16 * kSnapshotBytes;
-  Scheduler& scheduler = Start(4, /*rewindable=*/false, /*pages=*/2000);
+  Scheduler& scheduler = Start(4, kHybrid, /*pages=*/2000);
   std::vector<ToyChat> chats;
   for (int seed = 1; seed <= 12; ++seed) chats.emplace_back(seed, 330).Turn(scheduler, 700);
   for (int round = 0; round < 3; ++round) {
@@ -414,11 +435,11 @@ TEST_F(SchedulerTest, TheStatesAfterLongThoughtsDoNotDisplaceThoseThatChatsResum
 }
 
 TEST_F(SchedulerTest, QuestionsThatComeTogetherComputeTheirDocumentOnce) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     std::vector<Request> requests;
     for (int seed = 2; seed < 6; ++seed)
       requests.push_back(Greedy(Joined(Text(1000, 1), Text(100, seed)), 3));
-    const std::vector<Answer> answers = AskTogether(Start(4, rewindable), requests);
+    const std::vector<Answer> answers = AskTogether(Start(4, kind), requests);
     for (size_t i = 0; i < requests.size(); ++i) {
       EXPECT_EQ(answers[i].tokens, Expected(requests[i]));
       EXPECT_EQ(answers[i].outcome.cached_tokens, i == 0 ? 0 : 960);
@@ -428,9 +449,9 @@ TEST_F(SchedulerTest, QuestionsThatComeTogetherComputeTheirDocumentOnce) {
 
 TEST_F(SchedulerTest, ARawPromptThatCameTwiceIsReusedOnlyByPagesOrWhole) {
   const std::vector<Token> held = Text(210, 1);
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     for (int known = 192; known < 210; ++known) {
-      Start(2, rewindable);
+      Start(2, kind);
       for (int time = 0; time < 2; ++time) Cached(held);
       EXPECT_EQ(Cached(Joined(First(held, known), {(held[known] + 1) % kVocabulary, 1})), 192) << known;
     }
@@ -438,9 +459,9 @@ TEST_F(SchedulerTest, ARawPromptThatCameTwiceIsReusedOnlyByPagesOrWhole) {
 }
 
 TEST_F(SchedulerTest, SideRequestsAndAnotherChatsTurnsDoNotEvictALongChat) {
-  for (const bool rewindable : {true, false}) {
-    options_.host_bytes = rewindable ? 0 : 4 * kSnapshotBytes;
-    Scheduler& scheduler = Start(4, rewindable, /*pages=*/56);
+  for (const Kind kind : kKinds) {
+    options_.host_bytes = kind == kDense ? 0 : 4 * kSnapshotBytes;
+    Scheduler& scheduler = Start(4, kind, /*pages=*/56);
     ToyChat chat(1, 2600);
     ToyChat other(2, 200);
     chat.Turn(scheduler);
@@ -448,15 +469,15 @@ TEST_F(SchedulerTest, SideRequestsAndAnotherChatsTurnsDoNotEvictALongChat) {
       other.Turn(scheduler);
       Cached(Text(40, 10 + turn));
     }
-    EXPECT_GT(chat.Turn(scheduler).cached_tokens, 2600) << rewindable;
+    EXPECT_GT(chat.Turn(scheduler).cached_tokens, 2600) << int{kind};
   }
 }
 
 TEST_F(SchedulerTest, RequestsThatOutgrowThePoolWaitAndKeepTheirText) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     for (const size_t host_bytes : {0, 1 << 20}) {
       options_.host_bytes = host_bytes;
-      Scheduler& scheduler = Start(8, rewindable, /*pages=*/48);
+      Scheduler& scheduler = Start(8, kind, /*pages=*/48);
       std::vector<Request> requests;
       for (int seed = 1; seed <= 10; ++seed) {
         Request& request =
@@ -483,10 +504,10 @@ TEST_F(SchedulerTest, RequestsThatOutgrowThePoolWaitAndKeepTheirText) {
 
 // Prompts grow out of earlier ones, so that every path of reuse is taken.
 TEST_F(SchedulerTest, MixedRequestsWithRandomCancellationsGetTheirOwnReplies) {
-  for (const bool rewindable : {true, false}) {
+  for (const Kind kind : kKinds) {
     options_.host_bytes = 6 * kSnapshotBytes;
     options_.snapshot_interval = 64;
-    Scheduler& scheduler = Start(4, rewindable, /*pages=*/14);
+    Scheduler& scheduler = Start(4, kind, /*pages=*/14);
     std::mt19937 random(1);
     const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
     std::vector<std::vector<Token>> texts(6, Text(100, 1));
@@ -521,7 +542,7 @@ TEST_F(SchedulerTest, MixedRequestsWithRandomCancellationsGetTheirOwnReplies) {
                   statistics.ended[static_cast<size_t>(Reason::kCancelled)],
               statistics.accepted);
     EXPECT_GT(statistics.cache_hits, statistics.accepted / 10);
-    EXPECT_LE(statistics.snapshots, 6);
+    EXPECT_LE(statistics.snapshot_bytes, 6 * kSnapshotBytes);
   }
 }
 

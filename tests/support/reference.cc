@@ -17,6 +17,7 @@ using Vec = std::vector<double>;
 
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double Silu(double x) { return x * Sigmoid(x); }
+double Gelu(double x) { return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2; }
 double Softplus(double x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 double Dot(const Vec& a, const Vec& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
 
@@ -51,8 +52,14 @@ class Reference {
   Vec Next(Token token) {
     prefix_ = "";
     Vec x = Rows("token_embd.weight").at(token);
+    if (Gemma()) x = Scaled(x, std::sqrt(x.size()));
     for (size_t l = 0; l < layers_.size(); ++l) {
       prefix_ = "blk." + std::to_string(l) + ".";
+      if (Gemma()) {
+        AddTo(x, Rms(GemmaAttention(Rms(x, "attn_norm"), l), "post_attention_norm"));
+        AddTo(x, Rms(Mlp(Rms(x, "ffn_norm"), ""), "post_ffw_norm"));
+        continue;
+      }
       const bool attention = !Hybrid() || (l + 1) % Int("full_attention_interval", 4) == 0;
       Vec u = Rms(x, "attn_norm");
       AddTo(x, attention ? Attention(u, layers_[l]) : DeltaRule(u, layers_[l]));
@@ -98,6 +105,7 @@ class Reference {
 
   Vec Head() { return Times(Find("output.weight") != nullptr ? "output" : "token_embd", hidden_); }
 
+  bool Gemma() const { return architecture_ == "gemma4"; }
   bool Hybrid() const { return architecture_ == "qwen35" || architecture_ == "qwen35moe"; }
 
   int64_t Int(const std::string& key, std::optional<int64_t> fallback = {}) const {
@@ -141,20 +149,22 @@ class Reference {
     return y;
   }
 
+  double Root(const Vec& x) const { return std::sqrt(Dot(x, x) / static_cast<double>(x.size()) + Epsilon()); }
+
   Vec Rms(Vec x, const std::string& name) {
-    const double root = std::sqrt(Dot(x, x) / static_cast<double>(x.size()) + Epsilon());
+    const double root = Root(x);
     const Vec& weight = Rows(name + ".weight")[0];
     for (size_t i = 0; i < x.size(); ++i) x[i] *= weight.at(i) / root;
     return x;
   }
 
-  Vec Rotated(Vec x) {
+  Vec Rotated(Vec x, bool windowed) {
     const int64_t pairs = Int("rope.dimension_count", x.size()) / 2;
     const double dims = 2.0 * static_cast<double>(pairs);
-    const double base = Float("rope.freq_base", 10000);
+    const double base = Float(windowed ? "rope.freq_base_swa" : "rope.freq_base", 10000);
     const std::string scaling =
         checkpoint_.metadata.String(architecture_ + ".rope.scaling.type", "linear").value();
-    const double factor = scaling == "none" ? 1 : Float("rope.scaling.factor", 1);
+    const double factor = scaling == "none" || windowed ? 1 : Float("rope.scaling.factor", 1);
     const auto trained =
         static_cast<double>(Int("rope.scaling.original_context_length", Int("context_length")));
     const auto pair_that_turns = [&](double times) {
@@ -168,7 +178,7 @@ class Reference {
       const double slowed =
           scaling == "yarn" ? std::clamp((j - low) / std::max(high - low, 0.001), 0.0, 1.0) : 1;
       double frequency = std::pow(base, -2 * j / dims) * (1 - slowed + slowed / factor);
-      if (!divisors_.empty()) frequency /= divisors_.at(j);
+      if (!divisors_.empty() && !windowed) frequency /= divisors_.at(j);
       const double cos = gain * std::cos(position_ * frequency);
       const double sin = gain * std::sin(position_ * frequency);
       double& a = x[architecture_ == "llama" ? 2 * j : j];
@@ -180,21 +190,31 @@ class Reference {
     return x;
   }
 
-  Vec Attention(const Vec& u, LayerState& state) {
+  // The last layers read the keys and values of the last other layer of their kind.
+  Vec GemmaAttention(const Vec& u, size_t layer) {
+    const auto windowed = [&](size_t l) { return (l + 1) % Int("attention.sliding_window_pattern") != 0; };
+    size_t source = std::min<size_t>(layer, layers_.size() - Int("attention.shared_kv_layers") - 1);
+    while (windowed(source) != windowed(layer)) --source;
+    return Attention(u, layers_.at(source), windowed(layer) ? Int("attention.sliding_window") : 0,
+                     /*appends=*/source == layer);
+  }
+
+  Vec Attention(const Vec& u, LayerState& state, int64_t window = 0, bool appends = true) {
     const int64_t heads = Int("attention.head_count");
     const int64_t kv_heads = Int("attention.head_count_kv", heads);
     const int64_t size = Int("attention.key_length", Int("embedding_length") / heads);
     const auto prepared = [&](const Vec& head, const std::string& norm) {
-      return Rotated(Find(norm + ".weight") != nullptr ? Rms(head, norm) : head);
+      return Rotated(Find(norm + ".weight") != nullptr ? Rms(head, norm) : head, window > 0);
     };
     const Vec q = Times("attn_q", u);
     const Vec k = Times("attn_k", u);
     const Vec v = Times("attn_v", u);
     state.keys.resize(kv_heads);
     state.values.resize(kv_heads);
-    for (int64_t g = 0; g < kv_heads; ++g) {
+    for (int64_t g = 0; appends && g < kv_heads; ++g) {
       state.keys[g].push_back(prepared(Part(k, g, size), "attn_k_norm"));
-      state.values[g].push_back(Part(v, g, size));
+      const Vec value = Part(v, g, size);
+      state.values[g].push_back(Gemma() ? Scaled(value, 1 / Root(value)) : value);
     }
 
     Vec joined;
@@ -202,7 +222,9 @@ class Reference {
       const int64_t g = h / (heads / kv_heads);
       const Vec query = prepared(Part(q, Hybrid() ? 2 * h : h, size), "attn_q_norm");
       Vec scores;
-      for (const Vec& key : state.keys[g]) scores.push_back(Dot(query, key) / std::sqrt(size));
+      for (const Vec& key : state.keys[g])
+        scores.push_back(Dot(query, key) / (Gemma() ? 1 : std::sqrt(size)));
+      for (int64_t t = 0; window > 0 && t <= position_ - window; ++t) scores[t] = -INFINITY;
       scores = Softmax(scores);
       Vec o(size);
       for (size_t t = 0; t < scores.size(); ++t) AddTo(o, state.values[g][t], scores[t]);
@@ -258,7 +280,7 @@ class Reference {
   Vec Mlp(const Vec& u, const std::string& suffix, int64_t expert = 0) {
     const Vec gate = Times("ffn_gate" + suffix, u, expert);
     Vec up = Times("ffn_up" + suffix, u, expert);
-    for (size_t i = 0; i < up.size(); ++i) up[i] *= Silu(gate.at(i));
+    for (size_t i = 0; i < up.size(); ++i) up[i] *= Gemma() ? Gelu(gate.at(i)) : Silu(gate.at(i));
     return Times("ffn_down" + suffix, up, expert);
   }
 

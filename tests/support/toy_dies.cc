@@ -7,6 +7,7 @@
 
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/status.h"
+#include "runtime/plan/ring.h"
 
 namespace tandem {
 namespace {
@@ -28,10 +29,20 @@ EngineInfo ToyDies::Describe(int sequences, int context, int chunk, bool hybrid,
   info.config.chunk = chunk;
   info.vocabulary = 50;
   info.rewindable = !hybrid;
-  info.snapshot_bytes = hybrid ? kStateBytes : 0;
+  info.snapshot_bytes = info.state_bytes = hybrid ? kStateBytes : 0;
   info.pages = pages > 0 ? pages : sequences * CeilDiv(context, kPageTokens) + 1;
   info.page_bytes = kPageBytes;
   info.dies.resize(1);
+  return info;
+}
+
+EngineInfo ToyDies::WithRings(EngineInfo info, int window) {
+  const Ring ring = Ring::For(window, std::max(info.config.chunk, info.config.sequences));
+  info.window = window;
+  info.ring_pages = ring.pages;
+  info.ring_page_bytes = kPageBytes;
+  info.snapshot_bytes += ring.MostWindowPages() * kPageBytes;
+  info.rewindable = false;
   return info;
 }
 
@@ -44,22 +55,36 @@ std::vector<float> ToyDies::LogitsAfter(absl::Span<const Token> tokens, int voca
 ToyDies::ToyDies(EngineInfo info)
     : info_(std::move(info)),
       pool_(static_cast<size_t>(info_.pages) * kPageTokens, -1),
-      states_(info_.config.sequences + std::min(info_.config.sequences, kMaxBatchRows / 2), 1) {
+      states_(info_.config.sequences + std::min(info_.config.sequences, kMaxBatchRows / 2), 1),
+      rings_(static_cast<size_t>(info_.config.sequences) * info_.ring_pages * kPageTokens, 1) {
   trace_.dies.emplace_back().wait_ms = 2;
 }
 
-// A hybrid model's state repeats what its pages say, and spoils the result if it differs.
+// A hybrid model's state repeats what its pages say, and spoils the result if it differs. So does a ring,
+// which is read once the whole run is in it, and from the start of the window's first page.
 void ToyDies::RunOne(const StepPlan::Run& run) {
   const auto slot = [&](int position) -> Token& {
     return pool_.at(run.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
   };
+  int end = run.position;
+  for (const Token token : run.tokens) slot(end++) = token;
+  std::vector<uint32_t> hashes(end);
   uint32_t hash = 0;
-  for (int position = 0; position < run.position; ++position) hash = HashWith(hash, slot(position));
-  uint32_t& state = states_.at(run.sequence);
-  if (!info_.rewindable && run.position > 0 && state != hash) hash = ~hash;
-  int position = run.position;
-  for (const Token token : run.tokens) rows_.push_back(hash = HashWith(hash, slot(position++) = token));
-  state = hash;
+  for (int position = 0; position < end; ++position) hashes[position] = hash = HashWith(hash, slot(position));
+
+  const uint32_t state = std::exchange(states_.at(run.sequence), hash);
+  bool sound = info_.state_bytes == 0 || run.position == 0 || state == hashes[run.position - 1];
+  if (const int size = info_.ring_pages * kPageTokens; size > 0) {
+    const auto in_ring = [&](int position) -> uint32_t& {
+      return rings_.at(run.sequence * size + position % size);
+    };
+    for (int position = run.position; position < end; ++position) in_ring(position) = hashes[position];
+    const int first = std::max(0, run.position + 1 - info_.window) / kPageTokens * kPageTokens;
+    for (int position = first; position < end; ++position) sound &= in_ring(position) == hashes[position];
+  }
+  if (!sound) states_[run.sequence] = ~hash;
+  for (int position = run.position; position < end; ++position)
+    rows_.push_back(sound ? hashes[position] : ~hashes[position]);
 }
 
 absl::StatusOr<size_t> ToyDies::Run(absl::Span<const StepPlan> steps, absl::FunctionRef<bool()> go_on) {
@@ -97,6 +122,7 @@ absl::Status ToyDies::Predict(const StepPlan& step, Sink sink) {
 absl::Status ToyDies::Copy(const Transfer& transfer) {
   ++copies;
   const auto page = [&](size_t index) { return &pool_.at(index * kPageTokens); };
+  const auto ring_page = [&](size_t index) { return &rings_.at(index * kPageTokens); };
   switch (transfer.kind) {
     case Transfer::kCopyPage:
       std::memcpy(page(transfer.index), page(transfer.source), kPageBytes);
@@ -106,6 +132,13 @@ absl::Status ToyDies::Copy(const Transfer& transfer) {
       break;
     case Transfer::kPageFromHost:
       std::memcpy(page(transfer.index), transfer.host, kPageBytes);
+      break;
+    case Transfer::kRingPageToHost:
+      ++saved_ring_pages;
+      std::memcpy(transfer.host, ring_page(transfer.index), kPageBytes);
+      break;
+    case Transfer::kRingPageFromHost:
+      std::memcpy(ring_page(transfer.index), transfer.host, kPageBytes);
       break;
     case Transfer::kCopyState:
       states_.at(transfer.index) = states_.at(transfer.source);

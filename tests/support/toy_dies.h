@@ -19,6 +19,9 @@ class ToyDies : public StepRunner {
   // With room for a whole context in each sequence, unless `pages` says otherwise.
   static EngineInfo Describe(int sequences, int context, int chunk, bool hybrid, int pages = 0);
 
+  // The same with windowed layers too, in rings whose pages take kPageBytes.
+  static EngineInfo WithRings(EngineInfo info, int window);
+
   // What the model expects after `tokens`.
   static std::vector<float> LogitsAfter(absl::Span<const Token> tokens, int vocabulary);
 
@@ -43,6 +46,7 @@ class ToyDies : public StepRunner {
   // A test may use these while no request is open, and on the scheduler's thread.
   std::vector<Call> calls;
   int copies = 0;
+  int saved_ring_pages = 0;
   std::function<absl::Status(const StepPlan&)> during_step;
   std::function<Token()> script;  // If set, it gives each best token.
   absl::Status dead;
@@ -54,7 +58,8 @@ class ToyDies : public StepRunner {
   StepTrace trace_;
   std::vector<Token> pool_;
   std::vector<uint32_t> states_;
-  std::vector<uint32_t> rows_;  // The hash of all tokens up to each row of the last step.
+  std::vector<uint32_t> rings_;  // The hash of all tokens up to each position.
+  std::vector<uint32_t> rows_;   // The hash of all tokens up to each row of the last step.
 };
 
 // An engine over such dies, which it owns.

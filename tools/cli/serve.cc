@@ -52,8 +52,9 @@ class ServeCommand final : public Command {
                      RunConfig::kMaxCacheTokens, &model_.config.cache_tokens.emplace(0));
     flags.Integer(
         "--snapshot-mib",
-        "Host memory for prompts that leave the dies. Default: a quarter of what is free, up to 8192", 0,
-        1 << 20, &snapshot_mib_);
+        "Host memory for prompts that leave the dies. Default: a quarter of what is free, up to 8192 (more "
+        "with sliding windows)",
+        0, 1 << 20, &snapshot_mib_);
     flags.Real("--client-timeout", "Seconds that a client may stall. Default: 30", 0.1, 3600,
                &client_timeout_s_);
     flags.Text("--alias", "NAME", "The model's name for clients. Default: from its file", &alias_);

@@ -14,7 +14,7 @@ class Workload {
  public:
   Workload(Engine& engine, const ThroughputTest& test) : engine_(engine), test_(test) {}
 
-  // A model with recurrent state cannot go back, so it is filled again each time.
+  // A sequence that cannot go back so far, as with recurrent state, is filled again each time.
   absl::Status GoToDepth() {
     for (int sequence = 0; sequence < test_.parallel; ++sequence) {
       const int missing = test_.depth - engine_.Truncate(sequence, test_.depth);

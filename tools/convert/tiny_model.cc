@@ -67,7 +67,7 @@ class Builder {
   Checkpoint Build() && {
     AddSettings();
     AddVocabulary(m_.vocabulary, out_.metadata);
-    const float unit_rows = std::sqrt(static_cast<float>(m_.width));
+    const float unit_rows = m_.is_gemma() ? 1 : std::sqrt(static_cast<float>(m_.width));
     Matrix("token_embd", m_.vocabulary, m_.width, m_.tied_head ? kLogitDeviation : unit_rows);
     Norm("output_norm", m_.width);
     if (!m_.tied_head) Matrix("output", m_.vocabulary, m_.width, kLogitDeviation);
@@ -115,6 +115,11 @@ class Builder {
     } else {
       SetInt("feed_forward_length", m_.ffn);
     }
+    if (m_.is_gemma()) {
+      SetInt("attention.sliding_window", m_.window);
+      SetInt("attention.sliding_window_pattern", 2);
+      SetInt("attention.shared_kv_layers", m_.shared_kv_layers);
+    }
     if (m_.hybrid()) {
       const int pairs = RopeDims() / 2;
       Set("rope.dimension_sections", std::vector<int64_t>{(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0});
@@ -133,6 +138,9 @@ class Builder {
     attention ? AddAttention() : AddDeltaRule();
     Norm(m_.hybrid() ? "post_attention_norm" : "ffn_norm", m_.width);
     m_.has_experts() ? AddExperts() : AddMlp("", m_.ffn);
+    if (!m_.is_gemma()) return;
+    Norm("post_attention_norm", m_.width);
+    Norm("post_ffw_norm", m_.width);
   }
 
   void AddAttention() {
@@ -147,7 +155,9 @@ class Builder {
       Vector("attn_v.bias", keys, -1, 1);
     }
     if (m_.architecture != "llama" && m_.architecture != "qwen2") {
-      Vector("attn_q_norm.weight", m_.head_dim, kQueryGain - 0.5F, kQueryGain + 0.5F);
+      // Gemma 4 leaves the scores' scale to this norm.
+      const float scale = m_.is_gemma() ? 1 / std::sqrt(static_cast<float>(m_.head_dim)) : 1;
+      Vector("attn_q_norm.weight", m_.head_dim, scale * (kQueryGain - 0.5F), scale * (kQueryGain + 0.5F));
       Norm("attn_k_norm", m_.head_dim);
     }
     Matrix("attn_output", m_.width, m_.heads * m_.head_dim);
@@ -224,6 +234,7 @@ class Builder {
 
 TinyModel::TinyModel(std::string_view architecture) : architecture(architecture) {
   biases = architecture == "qwen2";
+  rope_freqs = is_gemma();
   if (hybrid()) layers = 3;
 }
 

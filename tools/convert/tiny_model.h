@@ -32,6 +32,7 @@ struct TinyModel {
   Checkpoint Build() const;
 
   bool hybrid() const { return architecture == "qwen35" || architecture == "qwen35moe"; }
+  bool is_gemma() const { return architecture == "gemma4"; }
   bool has_experts() const { return architecture == "qwen3moe" || architecture == "qwen35moe"; }
   bool IsAttentionLayer(int layer) const { return !hybrid() || (layer + 1) % attention_interval == 0; }
 
@@ -59,6 +60,10 @@ struct TinyModel {
   std::string rope_scaling;  // "linear", "yarn", "none", or empty to leave the key out.
   double rope_factor = 0;    // 0 leaves the key out, as it does below.
   int rope_original_context = 0;
+
+  // Of gemma4, which is not among kArchitectures. The even layers have the window.
+  int window = 64;
+  int shared_kv_layers = 0;
 
   int experts = 6;
   int experts_used = 3;
