@@ -79,10 +79,11 @@ def test_uneven_shares_match_transformers(tandem, folder, expected, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_text_that_goes_round_the_rings_matches_transformers(tandem, folder, name):
-    ids = random_ids(300)  # With this chunk, a ring has 128 positions.
-    logits = tandem.logits(folder(name), ids, "--math", "exact", *TP, "--prefill", 200, "--chunk", 20)
-    assert np.abs(logits - hugging_face.logits(folder(name), ids)).max() <= EXACT_TOLERANCE
+def test_rings_change_no_bit(tandem, folder, name):
+    """With the smaller chunk a ring has 128 positions. With the larger, the pool holds the whole text."""
+    flags = ["--math", "exact", *TP, "--prefill", 200, "--ctx", 300, "--chunk"]
+    rings, pool = (tandem.logits(folder(name), random_ids(300), *flags, chunk) for chunk in [20, 300])
+    np.testing.assert_array_equal(rings, pool)
 
 
 @pytest.mark.parametrize(
