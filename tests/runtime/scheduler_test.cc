@@ -404,6 +404,21 @@ TEST_F(SchedulerTest, TwelveChatsThatTakeTurnsReuseAllButTheirNewTokens) {
   }
 }
 
+TEST_F(SchedulerTest, SixteenWindowsOnTheHostAreEnoughForTwelveLongChats) {
+  constexpr int kWindowPages = 16;
+  options_.host_bytes = ToyDies::kPageBytes * 16 * (kWindowPages + 1);
+  Scheduler& scheduler = Start(4, kWindowed, /*pages=*/2000, kWindowPages * kPageTokens);
+  std::vector<ToyChat> chats;
+  for (int seed = 1; seed <= 12; ++seed) chats.emplace_back(seed, 2300).Turn(scheduler);
+  for (int round = 0; round < 6; ++round) {
+    for (ToyChat& chat : chats) {
+      const Outcome outcome = chat.Turn(scheduler);
+      ASSERT_EQ(outcome.prompt_tokens - outcome.cached_tokens, 44) << round;
+    }
+  }
+  EXPECT_LE(scheduler.statistics().host_bytes, options_.host_bytes);
+}
+
 TEST_F(SchedulerTest, SnapshotsTakeOnlyTheirWindowsAndShareThePagesOfThose) {
   constexpr int kWindow = 16 * kPageTokens;
   Scheduler& scheduler = Start(1, kWindowed, /*pages=*/200, kWindow);
