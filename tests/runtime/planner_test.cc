@@ -227,7 +227,7 @@ TEST_F(PlannerTest, WindowedLayersTakeRingsUnlessThePoolIsSmaller) {
     const double all = Sum(plan, &DiePlan::cache_bytes) / (2.0 * 2 * m.kv_heads * m.head_dim * kPageTokens);
     return std::pair(all - plan.capacity.pages, plan.capacity.pages);
   };
-  constexpr double kRing = (1024 + 512) / kPageTokens + 1;
+  constexpr double kRing = (1024.0 + 512) / kPageTokens + 1;
   EXPECT_EQ(pages("ctx=32768", 3), std::pair(3 * kRing, 3 * 512 + 1));
   EXPECT_EQ(pages("", 1), std::pair(kRing, 2048 + 1));
   EXPECT_EQ(pages("ctx=1024", 3), std::pair(3 * 16 + 1.0, 3 * 16 + 1));
