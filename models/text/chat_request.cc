@@ -146,23 +146,32 @@ absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path, si
   return message;
 }
 
-// Puts the results in [first, last) in the order of `calls`, if each names one: by its id or, as Ollama's
-// clients do, by its function. Of equal calls, the first gets the first result.
+// Puts the results in [first, last) in the order of `calls`. A result names one by its id or, as Ollama's
+// clients do, by its function. Of equal calls, the first gets the first result. Results that name none fill
+// the places that are left.
 void OrderResults(const Json& calls, const Json::iterator& first, const Json::iterator& last) {
   if (last - first < 2) return;
-  const bool by_id = first->contains("tool_call_id");
-  const char* key = by_id ? "tool_call_id" : "name";
-  std::multimap<Json, size_t> unanswered;
-  for (const Json& call : calls)
-    unanswered.emplace(by_id ? MemberOf(call, "id") : call["function"]["name"], unanswered.size());
-  std::map<size_t, Json> ordered;
-  for (auto result = first; result != last; ++result) {
-    const auto [call, end] = unanswered.equal_range(MemberOf(*result, key));
-    if (call == end) return;
-    ordered.emplace(call->second, *result);
-    unanswered.erase(call);
+  std::map<size_t, Json> placed;  // What has moved here leaves a null.
+  for (const bool by_id : {true, false}) {
+    std::multimap<Json, size_t> unanswered;
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const Json& label = by_id ? MemberOf(calls[i], "id") : calls[i]["function"]["name"];
+      if (!label.is_null() && placed.count(i) == 0) unanswered.emplace(label, i);
+    }
+    for (auto result = first; result != last; ++result) {
+      const auto [call, end] = unanswered.equal_range(MemberOf(*result, by_id ? "tool_call_id" : "name"));
+      if (call == end) continue;
+      placed[call->second].swap(*result);
+      unanswered.erase(call);
+    }
   }
-  std::transform(ordered.begin(), ordered.end(), first, [](auto& entry) { return std::move(entry.second); });
+  size_t place = 0;
+  for (auto result = first; result != last; ++result) {
+    if (result->is_null()) continue;
+    while (placed.count(place) != 0) ++place;
+    placed[place].swap(*result);
+  }
+  std::transform(placed.begin(), placed.end(), first, [](auto& entry) { return std::move(entry.second); });
 }
 
 // Most templates show no ids, so only its place tells the model which call a result answers.

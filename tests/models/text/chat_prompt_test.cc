@@ -195,6 +195,11 @@ constexpr const char* kTwoCalls = R"([{"role": "user", "content": "U"},
     {"role": "tool", "tool_call_id": "b", "content": "B"}, {"role": "tool", "tool_call_id": "a", "content": "A"}])";
 
 TEST_F(ChatPromptTest, PutsResultsInTheOrderOfTheirCalls) {
+  const auto text = [&] {
+    return Text(
+        Prepare(kJsonForm, "{{ tools }}{% for m in messages %}{{ m.tool_calls }}{{ m.content }}{% endfor %}")
+            .value());
+  };
   // Each letter is a call, which has it for its id and its name, or a result that names one by `key`.
   const auto shown = [&](const std::string& calls, const std::string& results, const char* key) {
     request_["messages"] = Json::parse(R"([{"role": "user", "content": "U"}, {"role": "assistant"}])");
@@ -206,17 +211,24 @@ TEST_F(ChatPromptTest, PutsResultsInTheOrderOfTheirCalls) {
       request_["messages"].push_back(
           {{"role", "tool"}, {key, results.substr(i, 1)}, {"content", std::to_string(i)}});
     }
-    return Text(
-        Prepare(kJsonForm, "{{ tools }}{% for m in messages %}{{ m.tool_calls }}{{ m.content }}{% endfor %}")
-            .value());
+    return text();
   };
   for (const char* key : {"tool_call_id", "name"}) {
     SCOPED_TRACE(key);
     EXPECT_THAT(shown("abc", "cab", key), EndsWith("]120"));
     EXPECT_THAT(shown("aba", "aba", key), EndsWith("]012"));
     EXPECT_THAT(shown("aba", "baa", key), EndsWith("]102"));
-    EXPECT_THAT(shown("abc", "xba", key), EndsWith("]012"));
+    EXPECT_THAT(shown("abc", "xba", key), EndsWith("]210"));
+    EXPECT_THAT(shown("abcd", "cxya", key), EndsWith("]3102"));
+    EXPECT_THAT(shown("ab", "xbba", key), EndsWith("]3102"));
+    EXPECT_THAT(shown("abc", "cx", key), EndsWith("]10"));
   }
+  // An id counts before a name, whichever comes first.
+  shown("aab", "aab", "name");
+  request_["messages"][1]["tool_calls"][1]["id"] = "second";
+  request_["messages"][3]["tool_call_id"] = "a";
+  request_["messages"][4].erase("name");
+  EXPECT_THAT(text(), EndsWith("]102"));
 }
 
 TEST_F(ChatPromptTest, GivesLlamaOneCallAndItsResultAtATime) {
