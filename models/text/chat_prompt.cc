@@ -188,6 +188,11 @@ absl::StatusOr<ChatPrompt> PrepareChat(const ChatTemplate& chat, const Tokenizer
   const std::string& source = reply.tools.empty() ? chat.source() : chat.tool_source();
   const ReplySyntax& syntax = ReplySyntaxOf(source, chat.model_width());
   reply.syntax = &syntax;
+  for (const std::string_view name : syntax.reserved_names) {
+    if (reply.tools.count(name) == 0) continue;
+    return InvalidField("tools", absl::StrCat("have none named '", std::string(name),
+                                              "', which means something else to this model; rename it"));
+  }
   ASSIGN_OR_RETURN(const std::optional<std::string> begun, BegunReply(syntax, source, shown, choice.forced));
   if (begun) {
     shown["messages"].erase(shown["messages"].size() - 1);

@@ -4,8 +4,6 @@
 //   THINKING<channel|>TEXT<|tool_call>call:f{n:1,s:<|"|>a<|"|>}<tool_call|>
 //
 // After a call's result, the model goes on in the same turn.
-#include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -46,53 +44,8 @@ ReadCalls ReadGemmaCall(ReplyCursor& text, const ToolSchemas& tools) {
   return std::vector<ToolCall>{{tool->first, *std::move(arguments)}};
 }
 
-// The templates name a result by its call's id, and take two that have none for the same. The first ones
-// know results only as a list in the message of the calls.
-Json WithNamedResults(Json messages, bool as_list) {
-  Json result = Json::array();
-  std::map<std::string, Json> names;  // Of the last calls, by their ids as JSON.
-  size_t calls_at = 0;
-  size_t answered = 0;
-  for (Json& message : messages) {
-    if (message["role"] != "tool" || names.empty()) {
-      names.clear();
-      calls_at = result.size();
-      answered = 0;
-      for (const Json& call : MemberOf(message, "tool_calls"))
-        names[MemberOf(call, "id").dump()] = call["function"]["name"];
-      result.push_back(std::move(message));
-      continue;
-    }
-    const Json& calls = result[calls_at]["tool_calls"];
-    const Json id = MemberOf(message, "tool_call_id");
-    const auto known = id.is_null() ? names.end() : names.find(id.dump());
-    if (known != names.end()) message["name"] = known->second;
-    if (!message["name"].is_string())
-      message["name"] = calls[std::min(answered, calls.size() - 1)]["function"]["name"];
-    if (id.is_null()) message["tool_call_id"] = false;  // Which no call has.
-    ++answered;
-    if (as_list) {
-      result[calls_at]["tool_responses"].push_back(
-          {{"name", message["name"]}, {"response", message["content"]}});
-    } else {
-      result.push_back(std::move(message));
-    }
-  }
-  return result;
-}
-
-// For the first templates, in which each message is a turn.
-Json WithTextBeforeCalls(Json messages) {
-  Json result = Json::array();
-  for (Json& message : messages) {
-    if (message.contains("tool_calls") && message["content"] != "")
-      result.push_back({{"role", message["role"]}, {"content", std::exchange(message["content"], "")}});
-    result.push_back(std::move(message));
-  }
-  return result;
-}
-
-// The others show reasoning only since the user's last message. Before that, the text joins the turn's next.
+// The later templates show reasoning only since the user's last message. Before that, the text joins the
+// turn's next.
 void MoveTextFromCalls(Json& messages) {
   size_t end = messages.size();
   for (; end > 0 && messages[end - 1]["role"] != "user"; --end) MoveTextIntoReasoning(messages[end - 1]);
@@ -116,8 +69,9 @@ void AdaptToGemma(std::string_view source, Json& request, ToolSchemas&) {
   if (HasText(source, "reasoning_content")) {
     MoveTextFromCalls(messages);
   } else {
-    messages = WithTextBeforeCalls(std::move(messages));
+    messages = WithTextBeforeCalls(std::move(messages));  // In the first templates, each message is a turn.
   }
+  // Those also know results only as a list in the message of the calls.
   messages = WithNamedResults(std::move(messages), /*as_list=*/!HasText(source, "tool_call_id"));
 }
 

@@ -1,5 +1,7 @@
 #include "models/text/reply_history.h"
 
+#include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -59,6 +61,54 @@ Json WithOneCallPerMessage(Json messages) {
       // The model sees no ids, so each result must come straight after its call.
       if (next < end) result.push_back(std::move(messages[next++]));
     }
+  }
+  return result;
+}
+
+Json WithNamedResults(Json messages, bool as_list) {
+  Json result = Json::array();
+  std::map<std::string, Json> names;  // Of the last calls, by their ids as JSON.
+  size_t calls_at = 0;
+  size_t answered = 0;
+  for (Json& message : messages) {
+    if (message["role"] != "tool" || names.empty()) {
+      names.clear();
+      calls_at = result.size();
+      answered = 0;
+      for (const Json& call : MemberOf(message, "tool_calls"))
+        names[MemberOf(call, "id").dump()] = call["function"]["name"];
+      result.push_back(std::move(message));
+      continue;
+    }
+    const Json& calls = result[calls_at]["tool_calls"];
+    const Json id = MemberOf(message, "tool_call_id");
+    const auto known = id.is_null() ? names.end() : names.find(id.dump());
+    if (known != names.end()) message["name"] = known->second;
+    if (!message["name"].is_string())
+      message["name"] = calls[std::min(answered, calls.size() - 1)]["function"]["name"];
+    if (id.is_null()) message["tool_call_id"] = false;  // Which no call has.
+    ++answered;
+    if (as_list) {
+      result[calls_at]["tool_responses"].push_back(
+          {{"name", message["name"]}, {"response", message["content"]}});
+    } else {
+      result.push_back(std::move(message));
+    }
+  }
+  return result;
+}
+
+Json WithTextBeforeCalls(Json messages) {
+  Json result = Json::array();
+  for (Json& message : messages) {
+    if (message.contains("tool_calls") && message["content"] != "") {
+      Json calls = {
+          {"role", message["role"]}, {"content", ""}, {"tool_calls", std::move(message["tool_calls"])}};
+      message.erase("tool_calls");
+      message["end_turn"] = false;
+      result.push_back(std::exchange(message, std::move(calls)));
+    }
+    result.push_back(std::move(message));
   }
   return result;
 }

@@ -23,6 +23,13 @@ void MoveCallsIntoContent(std::string (*write)(const nlohmann::ordered_json& cal
 // For a template that takes one call in a message. Each then comes before its result.
 nlohmann::ordered_json WithOneCallPerMessage(nlohmann::ordered_json messages);
 
+// Gives each result the name of its call. Templates find that by the id, and take two calls that have none
+// for the same. With `as_list`, the results become `tool_responses` in the message of their calls.
+nlohmann::ordered_json WithNamedResults(nlohmann::ordered_json messages, bool as_list);
+
+// Puts calls that stand beside text into a message of their own. That of the text gets `end_turn` false.
+nlohmann::ordered_json WithTextBeforeCalls(nlohmann::ordered_json messages);
+
 // Moves the text that stands beside a message's calls to the end of its reasoning.
 void MoveTextIntoReasoning(nlohmann::ordered_json& message);
 

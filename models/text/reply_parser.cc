@@ -29,7 +29,8 @@ class Splitter {
         exact_(format.exact),
         has_format_(format.has_format),
         starts_thinking_(format.starts_thinking),
-        state_(format.may_think || format.starts_thinking ? &Splitter::AtStart : &Splitter::InContent) {}
+        state_(format.may_think || format.starts_thinking ? &Splitter::AtStart : &Splitter::InContent),
+        in_answer_(format.starts_answering && syntax_.has_headers()) {}
 
   ReplyParts Push(std::string_view text, ReplyEnd end) {
     pushed_bytes_ = text.size();
@@ -145,6 +146,12 @@ class Splitter {
   void InReasoning() {
     if ((rest_[0] == '\n' || !drafts_.empty()) && MovesSpace()) return;
     if (Skips(syntax_.think_end, &Splitter::AfterReasoning)) return AcceptDrafts();
+    // A grammar takes such a header for more thinking.
+    if (!exact_ && !has_format_ && !syntax_.next_header.empty() && Sees(syntax_.next_header)) {
+      gap_.clear();
+      state_ = &Splitter::InContent;
+      return AcceptDrafts();
+    }
     if (const size_t bytes = drafts_.empty() ? 0 : CloserBytes()) return Move(bytes, gap_);
     const bool is_first = !has_reasoning_ || !drafts_.empty();
     Fragment piece =
@@ -178,11 +185,11 @@ class Splitter {
 
   void InContent() {
     if (!tools_.empty() && MovesSpace()) return;
-    if (after_call_) {
+    if (after_call_ && !in_answer_) {
       if (Skips(syntax_.think_end, state_)) return;
       if (const size_t bytes = CloserBytes()) return DropMarkup(bytes);
     }
-    const bool is_first = !has_content_ || after_call_;
+    const bool is_first = !in_answer_ && (!has_content_ || after_call_);
     if (SkipsMarkup(is_first) || waiting_) return;
     Fragment piece = ReadPiece(is_first ? CallForm::Place::kContentStart : CallForm::Place::kAnywhere, "");
     if (waiting_) return;
@@ -206,6 +213,7 @@ class Splitter {
     if (waiting_ || after == ReplySyntax::After::kNoMarkup) return false;
     if (has_content_ && !after_call_) settled_.content += gap_;
     DropMarkup(text.at());
+    in_answer_ = after == ReplySyntax::After::kAnswer;
     if (after == ReplySyntax::After::kReasoning) {
       state_ = &Splitter::InReasoning;
       if (has_reasoning_) gap_ = "\n\n";
@@ -245,6 +253,7 @@ class Splitter {
   const bool starts_thinking_;
 
   State state_;
+  bool in_answer_;  // Within a message whose header has made it content.
   std::string unread_;
   std::string_view rest_;  // Of unread_, during a push.
   size_t pushed_bytes_ = 0;

@@ -225,7 +225,7 @@ ReplySyntax QwenSyntax() {
     layout.before_name = "<tool_call>\n<function=";
     layout.after_name = ">\n";
     layout.after_arguments = "</function>\n</tool_call>";
-    layout.tagged = true;
+    layout.tags = {kParameterTag, ">\n", kParameterEndTag};
     return layout;
   };
   return syntax;

@@ -11,9 +11,10 @@ const std::vector<ReplySyntax>& ReplySyntaxes() {
     ReplySyntax unknown = HermesSyntax();
     unknown.suits = [](std::string_view) { return true; };
     unknown.layout = nullptr;
-    return new std::vector<ReplySyntax>{
-        GemmaSyntax(),   HarmonySyntax(),  QwenSyntax(),  HermesSyntax(), ThinkingMistralSyntax(),
-        MistralSyntax(), DeepSeekSyntax(), LlamaSyntax(), SmolLmSyntax(), unknown};
+    return new std::vector<ReplySyntax>{GemmaSyntax(),   GlimmerSyntax(),  HarmonySyntax(),
+                                        QwenSyntax(),    HermesSyntax(),   ThinkingMistralSyntax(),
+                                        MistralSyntax(), DeepSeekSyntax(), LlamaSyntax(),
+                                        SmolLmSyntax(),  unknown};
   }();
   return *kAll;
 }

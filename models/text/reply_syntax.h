@@ -45,11 +45,14 @@ struct ReplySyntax {
 
   // For a family whose reply is a series of messages, each with a header. It thinks unasked.
   std::string_view answer_header;
+  // What begins the next message, if the model may write it without having closed its thinking.
+  std::string_view next_header;
   bool has_headers() const { return !answer_header.empty(); }
 
   // For a family that may think again, or write markup amid its content. It passes over any that comes next,
   // and says what follows that.
-  enum class After : uint8_t { kNoMarkup, kContent, kReasoning };
+  // After kAnswer, nothing is `at_start`, or the start of the content, until further markup has come.
+  enum class After : uint8_t { kNoMarkup, kContent, kAnswer, kReasoning };
   After (*skip_markup)(ReplyCursor& text, bool at_start) = nullptr;
 
   // The first whose opener and place fit is read.
@@ -60,6 +63,9 @@ struct ReplySyntax {
   std::string_view announcer;
   // The markup that a vocabulary may have as control tokens.
   std::vector<std::string_view> tokens;
+
+  // What no tool may be named, since a call to it would mean something else.
+  std::vector<std::string_view> reserved_names;
 
   // How a strict or forced call is written. Null if that is not known.
   CallLayout (*layout)(std::string_view source) = nullptr;
@@ -79,6 +85,7 @@ bool IsReplyToken(std::string_view token, absl::FunctionRef<bool(std::string_vie
 
 ReplySyntax DeepSeekSyntax();
 ReplySyntax GemmaSyntax();
+ReplySyntax GlimmerSyntax();
 ReplySyntax HarmonySyntax();
 ReplySyntax HermesSyntax();
 ReplySyntax LlamaSyntax();

@@ -24,7 +24,7 @@ constexpr size_t kMaxTextBytes = size_t{256} << 20;
 constexpr std::string_view kEndSpellings[] = {
     "<|im_end|>",      "<|endoftext|>",    "<|eot_id|>",   "<|eom_id|>", "<|fim_pad|>",
     "<|end_of_text|>", "<|repo_name|>",    "<|file_sep|>", "<eos>",      "<end_of_turn>",
-    "<turn|>",         "<|tool_response>", "<|return|>",   "<|call|>"};
+    "<turn|>",         "<|tool_response>", "<|return|>",   "<|call|>",   "<|eot|>"};
 
 bool IsEndSpelling(std::string_view spelling) {
   return std::find(std::begin(kEndSpellings), std::end(kEndSpellings), spelling) != std::end(kEndSpellings);
@@ -128,6 +128,7 @@ absl::StatusOr<Tokenizer> Tokenizer::Create(const Metadata& metadata) {
   std::vector<Token>& ends = parts->end_of_generation;
   for (const char* name : {"eos", "eot", "eom"}) {
     ASSIGN_OR_RETURN(const std::optional<Token> id, ReadId(metadata, name, vocabulary.size()));
+    if (id && vocabulary.spellings[*id] == "<|eom|>") continue;  // It ends Muse Glimmer's thinking too.
     if (id && std::find(ends.begin(), ends.end(), *id) == ends.end()) ends.push_back(*id);
   }
   if (metadata.Has(kSuppressedKey)) {

@@ -36,11 +36,12 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
-    {"qwen2", {kQwen2}, false},     {"deepseek-r1-qwen", {kQwen2}, false},
-    {"qwen35", {kQwen35}, false},   {"smollm", {R"(\p{N})", kGpt2}, false},
-    {"llama-bpe", {kLlama3}, true}, {"llama3", {kLlama3}, true},
-    {"llama-v3", {kLlama3}, true},  {"gpt-2", {kGpt2}, false},
-    {"tekken", {kTekken}, true},    {"gpt-4o", {kGpt4o}, true, false},
+    {"qwen2", {kQwen2}, false},        {"deepseek-r1-qwen", {kQwen2}, false},
+    {"qwen35", {kQwen35}, false},      {"smollm", {R"(\p{N})", kGpt2}, false},
+    {"llama-bpe", {kLlama3}, true},    {"llama3", {kLlama3}, true},
+    {"llama-v3", {kLlama3}, true},     {"gpt-2", {kGpt2}, false},
+    {"tekken", {kTekken}, true},       {"gpt-4o", {kGpt4o}, true, false},
+    {"llama4", {kGpt4o}, true, false},
 };
 
 // <C> is a contraction, <U> and <L> letters that may pass for upper and lower case, <W> a run of white space,

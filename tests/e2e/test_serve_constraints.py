@@ -182,6 +182,7 @@ def test_a_reply_matches_any_pattern_and_its_lengths(tandem: Tandem, model: Path
         "smollm2",
         "gemma4_v10",
         "gptoss",
+        "muse_glimmer",
     ],
 )
 def test_a_forced_call_validates_in_each_family(

@@ -179,7 +179,9 @@ def test_a_template_that_trl_ships_renders_byte_for_byte(render, trl_templates, 
     check_chats(render, (trl_templates / f"{name}.jinja").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4_v2", "gemma4_v10", "gptoss"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "gemma4", "gemma4_v2", "gemma4_v10", "gptoss", "muse_glimmer", "muse_glimmer_v2"]
+)
 def test_a_template_that_spells_schemas_out_renders_byte_for_byte(render, trl_templates, name):
     source = (trl_templates / f"{name}.jinja").read_text(encoding="utf-8")
     properties = PROPERTIES | {
@@ -207,7 +209,7 @@ def test_a_template_that_spells_schemas_out_renders_byte_for_byte(render, trl_te
     assert render(source, request).stdout == jinja2_prompt(source, request)
 
 
-@pytest.mark.parametrize("name", [*TRL, "smollm2", "gemma", "gemma3", "gptoss", "phi3"])
+@pytest.mark.parametrize("name", [*TRL, "smollm2", "gemma", "gemma3", "gptoss", "muse_glimmer", "phi3"])
 def test_every_message_reaches_the_prompt_or_is_named(render, trl_templates, name):
     source = (trl_templates / f"{name}.jinja").read_text(encoding="utf-8")
     for roles in [

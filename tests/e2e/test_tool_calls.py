@@ -46,6 +46,14 @@ HARMONY = Family(
     ],
     ("<|channel|>", "<|constrain|>", "<|message|>"),
 )
+GLIMMER = Family(
+    [
+        " to=weather<|message|>",
+        '<atem:function_calls>\n<atem:invoke name="weather">\n<atem:parameter name="postcode">10001',
+        '</atem:parameter>\n<atem:parameter name="days">2</atem:parameter>\n</atem:invoke>\n',
+        "</atem:function_calls>",
+    ],
+)
 FAMILIES = {
     "qwen3": Family(
         ["<tool_call>", '\n{"name": "weather", "arguments":', f" {ARGUMENTS}}}", "\n</tool_call>"]
@@ -74,6 +82,7 @@ FAMILIES = {
     ),
     **dict.fromkeys(["gemma4", "gemma4_v2", "gemma4_v10"], GEMMA),
     "gptoss": HARMONY,
+    **dict.fromkeys(["muse_glimmer", "muse_glimmer_v2"], GLIMMER),
     "smollm2": Family(['<tool_call>[{"name": "weather", "arguments":', f" {ARGUMENTS}}}]", "</tool_call>"]),
 }
 
@@ -168,6 +177,17 @@ def test_mistrals_thinking_comes_apart(tandem: Tandem, trl_templates: zipfile.Pa
                 "<|end|>",
                 "<|start|>",
                 "assistant<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant",
+            ],
+        ),
+        (
+            "muse_glimmer_v2",
+            [
+                " to=self",
+                "<|message|>",
+                "Hm.",
+                "<|eom|>",
+                "<|start|>",
+                "assistant to=user<|message|>Wait.<|eom|><|start|>assistant",
             ],
         ),
     ],

@@ -17,7 +17,8 @@ constexpr char kTools[] = R"([
 
 // Enough of a template to choose each family's forms.
 constexpr std::string_view kSources[] = {"<tool_call>",           "<|python_tag|>", "[TOOL_CALLS]",
-                                         "<｜tool▁call▁begin｜>", "<|tool_call>",   "<|channel|>"};
+                                         "<｜tool▁call▁begin｜>", "<|tool_call>",   "<|channel|>",
+                                         "<atem:function_calls>"};
 
 ReplyParts Parse(const ReplyFormat& format, std::string_view text, size_t piece_bytes, bool ended) {
   ReplyParser parser(format);

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/text/chat_request.h"
@@ -13,6 +12,7 @@
 #include "models/text/grammar/gbnf.h"
 #include "models/text/grammar/schema_subset.h"
 #include "models/text/grammar/tag_nodes.h"
+#include "models/text/reply_calls.h"
 #include "models/text/request_json.h"
 
 namespace tandem {
@@ -25,10 +25,10 @@ using tag::Counted, tag::Either, tag::Gbnf, tag::JsonValue, tag::Literal, tag::M
 constexpr size_t kMaxGbnfBytes = 64 << 10;
 constexpr size_t kMaxTreeBytes = 4 << 20;
 
-// Writes the arguments of one tool as <parameter=KEY> tags.
+// Writes the arguments of one tool between tags.
 class TagWriter {
  public:
-  explicit TagWriter(const Json& schema) : schema_(schema) {}
+  TagWriter(const Json& schema, const ArgumentTags& tags) : schema_(schema), tags_(tags) {}
 
   // Whether the tags can express all that the schema says.
   bool Suits() const {
@@ -37,8 +37,8 @@ class TagWriter {
     return MemberOf(schema_, "type") == "object" && !schema_.contains("minProperties") &&
            !schema_.contains("maxProperties") &&
            (!properties.empty() || schema_["additionalProperties"] == false) &&
-           std::none_of(members.begin(), members.end(), [](const auto& member) {
-             return member.key().find_first_of(">\n") != std::string::npos;
+           std::none_of(members.begin(), members.end(), [&](const auto& member) {
+             return member.key().find_first_of(std::string(tags_.after_key) + "\n") != std::string::npos;
            });
   }
 
@@ -48,8 +48,9 @@ class TagWriter {
     for (const auto& member : schema_["properties"].items()) {
       TaggedSpelling& spelling = spellings[member.key()];
       const Json value = Value(member.value(), spelling);
-      Json parameter = Sequence({Literal(std::string(kParameterTag) + member.key() + ">\n"), value,
-                                 Literal(std::string(spelling.closer()) + "\n")});
+      Json parameter =
+          Sequence({Literal(std::string(tags_.before_key).append(member.key()).append(tags_.after_key)),
+                    value, Literal(spelling.Closer(tags_) + "\n")});
       const bool is_required = std::find(required.begin(), required.end(), member.key()) != required.end();
       parameters.push_back(is_required ? std::move(parameter) : Maybe(std::move(parameter)));
     }
@@ -84,34 +85,38 @@ class TagWriter {
       if (type == "string") texts.push_back(Text(*alternative));
       for (const Json& value : MemberOf(*alternative, "enum")) {
         spelling.nullable |= value.is_null();
-        is_text &= value.is_null() ||
-                   (value.is_string() && !absl::StrContains(value.get<std::string>(), "</parameter>"));
+        is_text &= value.is_null() || (value.is_string() && !HasText(value.get<std::string>(), tags_.closer));
         if (value.is_string()) texts.push_back(Literal(value.get<std::string>()));
       }
     }
     spelling.is_json = !is_text || texts.empty();
     if (spelling.is_json) return tag::JsonValueIn(schema_, schema);
     spelling.ends_in_line = is_free;
-    if (is_free) return TextWithout(spelling.closer());
+    if (is_free) return TextWithout(tags_.closer);
     if (spelling.nullable) texts.insert(texts.end(), {Literal("null"), Literal("None")});
     return Either(texts);
   }
 
-  static Json Text(const Json& schema) {
+  Json Text(const Json& schema) const {
     if (schema.contains("pattern")) return tag::Matching(schema["pattern"]);
-    // A counted text has either no line break or no '<', so no closing tag can begin in it.
+    // A counted text has either no line break or no '<', so it cannot hold the end of a value.
     const auto least = schema.value<int64_t>("minLength", 0);
     if (schema.contains("maxLength"))
       return Either(
           {Counted(R"([^\n])", least, schema["maxLength"]), Counted("[^<]", least, schema["maxLength"])});
-    Json rest = TextWithout(TaggedSpelling().closer());
+    Json rest = TextWithout(TaggedSpelling().Closer(tags_));
     if (least == 0) return rest;
+    if (!tags_.has_lines()) {  // Without a '/', the counted part can hold only the tag's first character.
+      return Sequence({Either({Counted("[^<]", least, least), Counted("[^/]", least, least)}),
+                       TextWithout(tags_.closer.substr(1))});
+    }
     return Sequence({Either({Counted(R"([^\n])", least, least),
                              Sequence({Counted("[^<]", least - 1, least - 1), Counted(R"([^\n<])", 1, 1)})}),
                      rest});
   }
 
   const Json& schema_;
+  const ArgumentTags tags_;
 };
 
 // The calls that a reply may make, from their arguments on.
@@ -129,13 +134,13 @@ class CallWriter {
                          : LoosenedSchema(parameters));
     const auto name = function["name"].get<std::string>();
     std::optional<ExactCalls::Parameters>& spellings = exact_.tools[name] = std::nullopt;
-    const TagWriter tags(schema);
     const CallLayout& layout = exact_.layout;
-    const bool is_tagged = layout.tagged && tags.Suits();
+    const TagWriter tags(schema, layout.tags.value_or(ArgumentTags()));
+    const bool is_tagged = layout.tags && tags.Suits();
     rests_[name] = Sequence({is_tagged              ? tags.Write(spellings.emplace())
                              : layout.quote.empty() ? JsonValue(schema)
                                                     : BareArguments(schema, layout.quote),
-                             Literal((layout.tagged && !is_tagged ? "\n" : "") + layout.after_arguments)});
+                             Literal((layout.tags && !is_tagged ? "\n" : "") + layout.after_arguments)});
     bytes_ += rests_[name].dump().size();
     return bytes_ <= kMaxTreeBytes ? absl::OkStatus()
                                    : InvalidField("tools", "be fewer or simpler, to be enforced");
@@ -144,7 +149,7 @@ class CallWriter {
   // A group of calls, without the first `skipped` bytes of its text.
   Json Group(bool single, size_t skipped = 0) const {
     const CallLayout& layout = exact_.layout;
-    std::vector<Json> parts = {Call(layout.open, skipped)};
+    std::vector<Json> parts = {Call(layout.space + layout.open, skipped)};
     if (!single && !layout.single) parts.push_back(Repeated(Call(layout.between)));
     parts.push_back(Literal(layout.close));
     return Sequence(parts);
@@ -235,7 +240,8 @@ absl::StatusOr<std::optional<ReplyGrammar>> WriteReplyGrammar(const ReplyRules& 
   if (!has_format && !holds_calls && !limits_thinking) return std::nullopt;
 
   const bool is_open = !has_format && !demand.forced;  // Any text is an answer.
-  // Under headers, a reply is either an answer or a call.
+  // Under headers, a reply is an answer or calls. A family that makes several may go on from one to the
+  // other.
   const bool has_headers = reply.syntax->has_headers() && !reply.starts_answering;
   if (has_headers) {
     if (is_open) answer = {{"type", "any_text"}, {"excludes", reply.syntax->tokens}};
@@ -249,7 +255,7 @@ absl::StatusOr<std::optional<ReplyGrammar>> WriteReplyGrammar(const ReplyRules& 
           "ask for no forced or strict call, and none beside a format, since the chat template "
           "writes calls in no form that tandem knows");
     }
-    if (has_format && !demand.forced && has_strict && layout->trigger.empty()) {
+    if (has_format && !demand.forced && has_strict && layout->trigger.empty() && !has_headers) {
       return InvalidField(
           rules.field,
           "be left out beside strict tools, since this model's calls are bare JSON too; make the "
@@ -263,6 +269,8 @@ absl::StatusOr<std::optional<ReplyGrammar>> WriteReplyGrammar(const ReplyRules& 
     }
     const Json group =
         is_text ? calls.InText(demand.single) : calls.Group(demand.single || !demand.name.empty());
+    if (is_open && has_headers && !layout->single)
+      answer = Sequence({answer, Maybe(Sequence({Literal(reply.syntax->after_thinking), group}))});
     answer = is_text || demand.forced ? group : Either({answer, group});
     calls.exact().in_text = is_text;
     calls.exact().in_reasoning = is_text && !limits_thinking;

@@ -9,7 +9,8 @@ from harness.vocabulary import CHATML, byte_pair_encoding
 # Without a bias for these, most strings, lists and thoughts would go on for hundreds of tokens.
 ENDS = ['"', '",', '"}', '":', "}", "]", ",", "\n</parameter>\n", "</parameter>", "<|im_end|>"]
 ENDS += ["</think>", "[/THINK]"]
-MORE_ENDS = ['<|"|>', "<channel|>", "<|end|>"]  # Of Gemma 4 and gpt-oss. Only a model that asks has them.
+# Of Gemma 4, gpt-oss and Muse Glimmer. Only a model that asks has them.
+MORE_ENDS = ['<|"|>', "<channel|>", "<|end|>", "<|eom|>", "</atem:parameter>"]
 TRAPS = [
     "\\u",
     "\\ud83d",

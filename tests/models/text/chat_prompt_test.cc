@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "tests/models/text/reply_checks.h"
 #include "tests/models/text/tiny_vocabulary.h"
 #include "tests/support/status_matchers.h"
 
@@ -81,6 +82,30 @@ TEST_F(ChatPromptTest, StartsAHarmonyReplyInItsChannel) {
   request_["messages"].back()["reasoning_content"] = "R";
   EXPECT_THAT(Text(Prepare(ending).value()),
               EndsWith("." + thinking + "R" + next + "<|channel|>final<|message|>A"));
+}
+
+TEST_F(ChatPromptTest, StartsAGlimmerReplyWithItsRecipient) {
+  const std::string ending = std::string("{# ") + kGlimmerSource + " #}{{ reasoning_strength }}.";
+  request_["chat_template_kwargs"]["reasoning_effort"] = "low";
+  EXPECT_THAT(Text(Prepare(ending).value()), EndsWith("low."));
+  request_["chat_template_kwargs"]["enable_thinking"] = false;
+  EXPECT_THAT(Text(Prepare(ending).value()), EndsWith(". to=self<|message|><|eom|><|start|>assistant"));
+  Say("assistant", "A way");
+  const ChatPrompt prompt = Prepare(ending).value();
+  EXPECT_THAT(Text(prompt), EndsWith(". to=user<|message|>A way"));
+  EXPECT_EQ(ParseWhole(prompt.reply, " to", /*ended=*/false), "| to");
+  request_["tools"][0]["function"]["name"] = "user";
+  EXPECT_THAT(std::string(Prepare(ending).status().message()), HasSubstr("named 'user'"));
+}
+
+TEST_F(ChatPromptTest, GlimmersTurnEndsAtEotAndNeverAtEom) {
+  Metadata metadata = ByteLevel("llama4", {}, {{"<|eom|>", 3}, {"<|eot|>", 4}});
+  metadata.Set("tokenizer.ggml.eom_token_id", int64_t{kPadding + 1});
+  const Tokenizer tokenizer = Tokenizer::Create(metadata).value();
+  ASSERT_EQ(tokenizer.FindSpecial("<|eom|>"), kPadding + 1);
+  EXPECT_FALSE(tokenizer.IsEndOfGeneration(kPadding + 1));
+  EXPECT_TRUE(IsReplyText(kPadding + 1, tokenizer));
+  EXPECT_TRUE(tokenizer.IsEndOfGeneration(kPadding + 2));
 }
 
 TEST_F(ChatPromptTest, NamesGemmasResultsInTheOrderOfCallsWithoutIds) {

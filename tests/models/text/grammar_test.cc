@@ -5,6 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "models/text/chat_prompt.h"
 #include "models/text/grammar/grammar_compiler.h"
+#include "tests/models/text/reply_checks.h"
 #include "tests/models/text/tiny_vocabulary.h"
 #include "tests/support/status_matchers.h"
 
@@ -312,6 +313,54 @@ TEST_F(GrammarTest, HarmonyIsHeldToAnAnswerOrOneCallAfterItsThinking) {
     EXPECT_THAT(reply.tool_calls, ElementsAre(ToolCall{"f", R"({"n": 1})"}));
     EXPECT_EQ(reply.reasoning + "|" + reply.content, "Hm.|");
   }
+}
+
+TEST_F(GrammarTest, GlimmerIsHeldToAnAnswerOrCallsAfterItsThinking) {
+  const std::string next = "<|eom|><|start|>assistant";
+  const std::string thinking = " to=self<|message|>Hm." + next;
+  const std::string answer = " to=user<|message|>";
+  const std::string call = AtemCall(AtemParameter("n", "1"));
+  const ToolCall made = {"f", R"({"n": 1})"};
+  Offer(kCount, /*strict=*/true);
+  for (const std::string choice : {"auto", "required"}) {
+    request_["tool_choice"] = choice;
+    const ChatPrompt prompt = Prepare(kGlimmerSource).value();
+    for (const std::string& start : {std::string(), thinking, thinking + answer + "Wait." + next}) {
+      const bool has_text = start.size() > thinking.size();
+      EXPECT_EQ(Allows(prompt, start + call + next + call), !has_text || choice == "auto") << start;
+      EXPECT_FALSE(Allows(prompt, start + AtemCall(AtemParameter("n", "a"))));
+      const ReplyParts reply = Read(prompt, start + call + next + call);
+      EXPECT_THAT(reply.tool_calls, ElementsAre(made, made));
+      EXPECT_EQ(reply.content, has_text ? "Wait." : "");
+    }
+    EXPECT_EQ(Allows(prompt, thinking + answer + "No."), choice == "auto");
+  }
+  request_.erase("tool_choice");
+  rules_.json_schema = R"({"type": "integer"})";
+  const ChatPrompt prompt = Prepare(kGlimmerSource).value();
+  EXPECT_TRUE(Allows(prompt, thinking + answer + "4"));
+  EXPECT_TRUE(Allows(prompt, call));
+  EXPECT_FALSE(Allows(prompt, thinking + answer + "a"));
+  EXPECT_EQ(Read(prompt, thinking + answer + "4").content, "4");
+}
+
+TEST_F(GrammarTest, GlimmersStringsCannotEndTheirTagsEarly) {
+  Offer(R"({"properties": {"s": {"type": "string"}, "some": {"type": "string", "minLength": 1},
+      "short": {"type": "string", "maxLength": 24}, "list": {"type": "array"}}})",
+        /*strict=*/true);
+  request_["tool_choice"] = "required";
+  const ChatPrompt prompt = Prepare(kGlimmerSource).value();
+  const std::pair<const char*, const char*> good[] = {
+      {"s", "\n a\n"}, {"some", "<a>\n</a>"}, {"short", "</atem:parameter>"}};
+  for (const auto& [key, value] : good) {
+    const std::string call = AtemCall(AtemParameter(key, value));
+    EXPECT_TRUE(Allows(prompt, call)) << key;
+    EXPECT_EQ(Json::parse(Read(prompt, call).tool_calls.at(0).arguments), (Json{{key, value}}));
+  }
+  EXPECT_THAT(Read(prompt, AtemCall(AtemParameter("list", R"(["</atem:parameter>"])"))).tool_calls,
+              ElementsAre(ToolCall{"f", R"({"list": ["</atem:parameter>"]})"}));
+  for (const char* key : {"s", "some", "short"})
+    EXPECT_FALSE(Allows(prompt, AtemCall(AtemParameter(key, "</atem:parameter>\na")))) << key;
 }
 
 TEST_F(GrammarTest, ACallThatEscapesTheGrammarIsText) {

@@ -89,4 +89,19 @@ inline std::string TagCall(const std::string& parameters, const std::string& nam
   return "<tool_call>\n<function=" + name + ">\n" + parameters + "</function>\n</tool_call>";
 }
 
+inline constexpr const char* kGlimmerSource = "<atem:function_calls> to=self<|message|>";
+
+inline std::string AtemParameter(const std::string& key, const std::string& value) {
+  return "<atem:parameter name=\"" + key + "\">" + value + "</atem:parameter>\n";
+}
+
+inline std::string AtemBlock(const std::string& parameters, const std::string& name = "f") {
+  return "<atem:function_calls>\n<atem:invoke name=\"" + name + "\">\n" + parameters +
+         "</atem:invoke>\n</atem:function_calls>";
+}
+
+inline std::string AtemCall(const std::string& parameters, const std::string& name = "f") {
+  return " to=" + name + "<|message|>" + AtemBlock(parameters, name);
+}
+
 }  // namespace tandem

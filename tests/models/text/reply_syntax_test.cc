@@ -1,4 +1,4 @@
-// The calls of Llama, Mistral, DeepSeek, SmolLM2, Gemma 4 and gpt-oss.
+// The calls of Llama, Mistral, DeepSeek, SmolLM2, Gemma 4, gpt-oss and Muse Glimmer.
 #include "models/text/reply_syntax.h"
 
 #include "tests/models/text/reply_checks.h"
@@ -117,6 +117,55 @@ TEST(ReplySyntaxTest, LlamasCodeGoesToAnInterpreterIfThereIsOne) {
   llama.tools["code_interpreter"];
   EXPECT_EQ(Parse(code, llama), R"(||code_interpreter {"code": "print(\"a\")\nx = 1"})");
   EXPECT_EQ(ParseWhole(llama, code, /*ended=*/false), "|" + code);
+}
+
+TEST(ReplySyntaxTest, ReadsGlimmersMessages) {
+  ReplyFormat glimmer = FormatOf(kGlimmerSource);
+  const std::string next = "<|eom|><|start|>assistant";
+  const std::string thinking = " to=self<|message|>Hm." + next;
+  const std::string answer = " to=user<|message|>";
+  const std::string call = AtemCall(AtemParameter("n", "1"));
+  EXPECT_EQ(Parse(thinking + answer + "Wait." + next + call + next + AtemCall("", "g"), glimmer),
+            R"(Hm.|Wait.|f {"n": 1}|g {})");
+  for (size_t size = call.find("<atem"); size < call.size(); ++size)
+    EXPECT_EQ(ParseWhole(glimmer, call.substr(0, size), /*ended=*/false).find("|f "), std::string::npos)
+        << size;
+  EXPECT_EQ(Parse(AtemCall("", "h"), glimmer), "|" + AtemCall("", "h"));
+
+  for (int round = 0; round < 2; ++round, glimmer.tools.clear()) {
+    EXPECT_EQ(Parse(thinking + thinking + answer + "  Hi", glimmer), "Hm.\n\nHm.|  Hi");
+    EXPECT_EQ(Parse("<|message|>A" + next + answer + "B<|eom|>", glimmer), "|A\n\nB");
+    EXPECT_EQ(Parse(answer + next + answer + "B", glimmer), "|B");
+    EXPECT_EQ(Parse(" to=self<|message|>Hm.<|start|>assistant" + answer + "Hi", glimmer), "Hm.|Hi");
+    EXPECT_EQ(Parse(" to=self<|message|>" + call + next + answer + "So: " + call, glimmer),
+              call + "|So: " + call);
+    for (const std::string text : {"to", "to=me", "to=self<|message|>", "A <|eom|> or <|start|>assistant."})
+      EXPECT_EQ(ParseWhole(glimmer, answer + text, /*ended=*/false), "|" + text);
+    for (const std::string cut : {"", " to", " to=", " to=us"})
+      EXPECT_EQ(ParseWhole(glimmer, thinking + cut, /*ended=*/false), "Hm.|") << cut;
+  }
+}
+
+TEST(ReplySyntaxTest, GlimmersValuesStayAsTheyAreWritten) {
+  const ReplyFormat glimmer = FormatOf(kGlimmerSource);
+  for (const std::string& value : {std::string("\n 1 \n"), std::string(), std::string("a</atem:parameter> b"),
+                                   AtemBlock(AtemParameter("s", "x") + AtemParameter("t", "y")),
+                                   "</atem:parameter>\n" + AtemBlock("")}) {
+    EXPECT_EQ(Parse(AtemCall(AtemParameter("s", value) + AtemParameter("list", "[1]")), glimmer),
+              R"(||f {"s": )" + nlohmann::json(value).dump() + R"(, "list": [1]})");
+  }
+  for (const std::string& unclear : {AtemParameter("n", "1") + AtemParameter("n", "2"),
+                                     "<atem:parameter name=\"s\">a\n" + AtemParameter("n", "1")})
+    EXPECT_EQ(Parse(AtemCall(unclear), glimmer), "|" + AtemCall(unclear));
+}
+
+TEST(ReplySyntaxTest, ForgivesGlimmersSlips) {
+  const std::string one = AtemParameter("n", "1");
+  for (const std::string& call :
+       {AtemCall(one, "f.f"), " to=user<|message|>" + AtemBlock(one), "<|message|>" + AtemBlock(one),
+        " to=f<|message|>" + AtemBlock(one, "f<|message|>"),
+        " to=f<|message|><atem:invoke name=\"f<|message|>" + one + "</atem:invoke>"})
+    EXPECT_EQ(Parse(call, FormatOf(kGlimmerSource)), R"(||f {"n": 1})");
 }
 
 TEST(ReplySyntaxTest, ReadsEachOfMistralsForms) {
