@@ -43,7 +43,7 @@ struct Weight {
 };
 
 struct Rope {
-  WeightId frequencies = kAbsent;
+  WeightId frequencies = kAbsent;  // If absent, nothing turns.
   float scale = 1;
   bool adjacent = false;
 };
@@ -58,6 +58,9 @@ struct Attention {
   WeightId v = kAbsent;  // If absent, the values are the keys before their norm and rotation.
   WeightId q_bias = kAbsent, k_bias = kAbsent, v_bias = kAbsent;
   WeightId q_norm = kAbsent, k_norm = kAbsent;
+  // Optional: its product is added to that of `q`. A matrix has one type, so gates of another type than the
+  // queries are here, and each of the two has zeros in the other's rows.
+  WeightId gates = kAbsent;
 
   // As in AttentionOp.
   int window = 0;
@@ -148,19 +151,22 @@ struct ModelSpec {
   // If not empty, `context` is a limit instead: this is what a longer one needs and tandem lacks.
   std::string lacking_beyond_context;
   float eps = 0;
+  std::optional<float> out_norm_eps;  // Takes its place in the norms on what a block adds.
 
   std::vector<Axis> axes;
   std::vector<Weight> weights;
 
   Tensor embedding;  // Stays on the host: a token needs one row of it.
   float embedding_scale = 1;
+  bool norms_embedding = false;  // The row gets an RMS norm without weights.
   // Likewise, if the layers have inputs: a row has a part for each. Otherwise it has no columns.
   Tensor layer_embedding;
   float layer_embedding_scale = 1;
   std::vector<Layer> layers;
   WeightId head_norm = kAbsent;
   WeightId head = kAbsent;
-  float logit_cap = 0;  // As ProjectOp::cap.
+  float logit_scale = 1;  // The weights of `head_norm` have been multiplied by it.
+  float logit_cap = 0;    // As ProjectOp::cap.
 
   std::optional<Mtp> mtp;
   std::string mtp_fault;  // Why the file's block cannot be used, if so. The model runs all the same.

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/quant/quant.h"
 #include "models/families/family.h"
+#include "models/formats/tensor_views.h"
 #include "models/quoted.h"
 
 namespace tandem {
@@ -79,6 +80,21 @@ float ApplyYarn(SpecBuilder& builder, double base, double factor, bool rounds,
     frequencies[j] *= 1 - ramp + ramp / factor;
   }
   return static_cast<float>(YarnGain(factor, 1) / YarnGain(factor, multiplier));
+}
+
+// AttentionOp wants each head's gates after its queries.
+void JoinQueriesAndGates(SpecBuilder& builder, Extent rows, Attention& attention) {
+  const int dim = attention.head_dim;
+  const int64_t channels = int64_t{dim} * builder.spec().axes[attention.heads].units;
+  const Tensor* queries = builder.Find("attn_q.weight", 1, channels, builder.Residual().width);
+  const Tensor* gates = builder.Find("attn_gate.weight", 1, channels, builder.Residual().width);
+  if (queries == nullptr || gates == nullptr) return;
+  const auto join = [&](const Tensor& first, const Tensor& second) {
+    return builder.Adopt({InterleaveRows(first, second, dim), rows, builder.Residual(), /*is_matrix=*/true});
+  };
+  const bool alike = queries->type == gates->type;
+  attention.q = join(*queries, alike ? *gates : ZerosLike(*queries));
+  if (!alike) attention.gates = join(ZerosLike(*gates), *gates);
 }
 
 std::string ArchitecturesWithExperts() {
@@ -155,6 +171,11 @@ int ReadWindow(SpecBuilder& builder, int usual_period) {
   return slides ? builder.CountOrZero("attention.sliding_window", kLongest) : 0;
 }
 
+void ReadLogitCap(SpecBuilder& builder) {
+  if (builder.Real("final_logit_softcapping", 0) != 0)
+    builder.spec().logit_cap = static_cast<float>(builder.Positive("final_logit_softcapping"));
+}
+
 Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const Rope& rope, int window) {
   const int heads = builder.Count("attention.head_count", kMaxHeads);
   const int kv_heads = builder.Count("attention.head_count_kv", heads, heads);
@@ -174,7 +195,11 @@ Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const
     builder.RequireUsual("attention.scale", {0.0, 1 / std::sqrt(static_cast<double>(dim))});
   const Extent q = {attention.heads, style.gated ? 2 * dim : dim};
   const Extent kv = {attention.heads, dim, /*repeats=*/1, attention.group_size};
-  attention.q = builder.Matrix("attn_q", q, builder.Residual());
+  if (style.gates_apart) {
+    JoinQueriesAndGates(builder, q, attention);
+  } else {
+    attention.q = builder.Matrix("attn_q", q, builder.Residual());
+  }
   attention.k = builder.Matrix("attn_k", kv, builder.Residual());
   if (!style.values_may_be_keys || builder.HasTensor("attn_v.weight"))
     attention.v = builder.Matrix("attn_v", kv, builder.Residual());

@@ -11,6 +11,7 @@ struct AttentionStyle {
   bool adjacent_rope = false;  // In GGUF files. A Hugging Face folder always pairs a head's halves.
   bool qk_norm = false;
   bool gated = false;
+  bool gates_apart = false;      // The gates are a matrix of their own, not rows among the queries'.
   bool qkv_biases = false;       // Every model has them. In any family, those that a file has are read.
   bool scales_scores = false;    // The family sets Attention::score_scale.
   bool unscaled_scores = false;  // That scale is 1, and the norms of queries and keys keep the scores small.
@@ -30,6 +31,9 @@ Rope ReadLocalRope(SpecBuilder& builder);
 
 // The layer's window, or 0. Unless the file lists the layers' kinds, every `usual_period`th has none.
 int ReadWindow(SpecBuilder& builder, int usual_period);
+
+// The cap on the logits, if the model has one.
+void ReadLogitCap(SpecBuilder& builder);
 
 // Under a `window`, the heads may have a length of their own.
 Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const Rope& rope, int window = 0);

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
+#include "models/formats/tensor_views.h"
 #include "models/quoted.h"
 
 namespace tandem {
@@ -268,6 +269,11 @@ absl::StatusOr<ModelSpec> SpecBuilder::Finish() {
   spec_.embedding = *table;
   spec_.vocabulary = static_cast<int>(vocabulary);
   spec_.head_norm = Norm("output_norm", spec_.width);
+  if (ok() && spec_.logit_scale != 1) {
+    Tensor& norm = spec_.weights[spec_.head_norm].tensor;
+    Require(!IsQuantized(norm.type), "its tensor 'output_norm.weight' is quantised");
+    norm = ToFloat(norm, [scale = spec_.logit_scale](float weight) { return scale * weight; });
+  }
   if (spec_.mtp && spec_.mtp->head_norm == kAbsent) spec_.mtp->head_norm = spec_.head_norm;
   const AxisId tokens = AddAxis("vocabulary", spec_.vocabulary, /*preferred_step=*/16);
   spec_.head = Matrix(HasTensor("output.weight") ? "output" : "token_embd", {tokens, 1}, Residual());

@@ -28,6 +28,7 @@ bool IsMtpFile(const Checkpoint& checkpoint) {
 // Each is defined in the file of its name.
 Family Gemma3Family();
 Family Gemma4Family();
+Family GlimmerFamily();
 Family GptOssFamily();
 Family LlamaFamily();
 Family Mistral3Family();
@@ -38,8 +39,8 @@ Family Qwen3NextFamily();
 
 const std::vector<Family>& Families() {
   static const auto* const families = new std::vector<Family>{
-      LlamaFamily(),     Mistral3Family(), Qwen2Family(),  Qwen3Family(), Qwen35Family(),
-      Qwen3NextFamily(), Gemma3Family(),   Gemma4Family(), GptOssFamily()};
+      LlamaFamily(),     Mistral3Family(), Qwen2Family(),  Qwen3Family(),  Qwen35Family(),
+      Qwen3NextFamily(), Gemma3Family(),   Gemma4Family(), GptOssFamily(), GlimmerFamily()};
   return *families;
 }
 

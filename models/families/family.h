@@ -72,8 +72,9 @@ struct Family {
   void (*list_rest)(ShapeLister&) = [](ShapeLister&) {};
   // Where a layer's experts are. Null if translate_layer takes them.
   const char* hf_experts = "mlp.experts.";
-  bool hf_ranked_merges = false;   // Its SentencePiece tokenizer is kept as merges, not as scores.
-  bool hf_norms_less_one = false;  // The folder stores a norm's weight w as w - 1.
+  bool hf_ranked_merges = false;    // Its SentencePiece tokenizer is kept as merges, not as scores.
+  bool hf_norms_less_one = false;   // The folder stores a norm's weight w as w - 1,
+  bool hf_last_norm_as_is = false;  // except for the last.
   // A class that puts a vision tower beside the language model, of any family, that its text_config names.
   std::optional<HfName> hf_wrapper;
 };

@@ -23,8 +23,7 @@ Family GemmaFamily() {
 void ReadGemmaEnds(SpecBuilder& builder) {
   ModelSpec& spec = builder.spec();
   spec.embedding_scale = std::sqrt(static_cast<float>(spec.width));
-  if (builder.Real("final_logit_softcapping", 0) != 0)
-    spec.logit_cap = static_cast<float>(builder.Positive("final_logit_softcapping"));
+  ReadLogitCap(builder);
 }
 
 Layer ReadGemmaNorms(SpecBuilder& builder) {
@@ -73,6 +72,12 @@ void ListGemmaNorms(ShapeLister& shapes) {
   for (const char* name :
        {"attn_norm.weight", "post_attention_norm.weight", "ffn_norm.weight", "post_ffw_norm.weight"})
     shapes.Floats(name, shapes.width());
+}
+
+void ListGemmaLayer(ShapeLister& shapes, int64_t /*layer*/) {
+  ListGemmaNorms(shapes);
+  shapes.AddAttention();
+  shapes.AddFeedForward();
 }
 
 }  // namespace tandem

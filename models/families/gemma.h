@@ -1,5 +1,5 @@
 // What Gemma 3 and 4 have in common: norms on both sides of each block, GELU, a scaled embedding, and
-// windowed layers with a RoPE of their own between global ones.
+// windowed layers with a RoPE of their own between global ones. Muse Glimmer has the same norms.
 #pragma once
 
 #include "models/families/family.h"
@@ -22,5 +22,6 @@ void TranslateGemmaConfig(ConfigTranslator& json);
 
 void TranslateGemmaLayer(TensorTranslator& layer);
 void ListGemmaNorms(ShapeLister& shapes);
+void ListGemmaLayer(ShapeLister& shapes, int64_t layer);  // Those, attention and a dense block.
 
 }  // namespace tandem

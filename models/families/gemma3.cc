@@ -75,12 +75,6 @@ void TranslateGemma3Config(ConfigTranslator& json) {
   json.Set("attention.scale", 1 / std::sqrt(json.Positive(json.text(), "query_pre_attn_scalar")));
 }
 
-void ListGemma3Layer(ShapeLister& shapes, int64_t /*layer*/) {
-  ListGemmaNorms(shapes);
-  shapes.AddAttention();
-  shapes.AddFeedForward();
-}
-
 }  // namespace
 
 Family Gemma3Family() {
@@ -94,7 +88,7 @@ Family Gemma3Family() {
   family.follows.emplace_back("query_pre_attn_scalar");
   family.adopt_dialect = AdoptGemma3Dialect;
   family.translate_config = TranslateGemma3Config;
-  family.list_layer = ListGemma3Layer;
+  family.list_layer = ListGemmaLayer;
   family.hf_norms_less_one = true;
   return family;
 }

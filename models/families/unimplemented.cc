@@ -22,7 +22,7 @@ void RefuseWhatIsNotImplemented(SpecBuilder& builder, const Family& family) {
   for (const char* key :
        {"embedding_scale", "residual_scale", "logit_scale", "attention.output_scale", "attention.value_scale",
         "expert_weights_scale", "expert_gating_func", "expert_group_count"}) {
-    builder.RequireUsual(key, {0.0, 1.0});
+    if (!family.Follows(key)) builder.RequireUsual(key, {0.0, 1.0});
   }
   builder.RequireUsual("attention.causal", {true});
   builder.RequireUsual("use_parallel_residual", {false});

@@ -41,6 +41,8 @@ struct HfConfig {
   int64_t experts = 0;
   bool mxfp4_experts = false;
   bool global_values_are_keys = false;
+  // If the norms of queries and keys have no weights in the folder: the factor that follows the queries'.
+  std::optional<float> query_gain;
   int64_t vocabulary = 0;            // If config.json has it.
   std::vector<float> rope_divisors;  // A scaling of each frequency, which GGUF stores as a tensor.
 };

@@ -60,7 +60,8 @@ void ShapeLister::AddAttention(int64_t head_size, int64_t kv_heads, bool values)
   const AttentionStyle& style = config_.family->attention;
   const int64_t queries = config_.Setting("attention.head_count") * head_size;
   const int64_t keys = kv_heads * head_size;
-  Matrix("attn_q", style.gated ? 2 * queries : queries, width_);
+  Matrix("attn_q", style.gated && !style.gates_apart ? 2 * queries : queries, width_);
+  if (style.gates_apart) Matrix("attn_gate", queries, width_);
   if (keys > 0) Matrix("attn_k", keys, width_);
   if (keys > 0 && values) Matrix("attn_v", keys, width_);
   Matrix("attn_output", width_, queries);

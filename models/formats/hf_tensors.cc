@@ -19,8 +19,9 @@ namespace tandem {
 namespace {
 
 bool IsTextWeight(const std::string& name) {
-  for (const char* prefix : {"visual.", "vision_tower.", "multi_modal_projector.", "audio_tower.",
-                             "embed_vision.", "embed_audio.", "vision_embedder."}) {
+  for (const char* prefix :
+       {"visual.", "vision_tower.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.",
+        "vision_embedder.", "vision_adapter.", "vision_projection."}) {
     if (absl::StartsWith(absl::StripPrefix(name, "model."), prefix)) return false;
   }
   return !absl::EndsWith(name, "rotary_emb.inv_freq");
@@ -68,7 +69,11 @@ absl::StatusOr<std::vector<Tensor>> TensorTranslator::Translate(std::vector<Tens
   if (source_.count("model.embed_tokens.weight") == 0) Fail("model.embed_tokens.weight", "is missing");
 
   Rename("model.embed_tokens.weight", "token_embd.weight");
-  RenameNorm("model.norm.weight", "output_norm.weight");
+  if (config_.family->hf_last_norm_as_is) {
+    Rename("model.norm.weight", "output_norm.weight");
+  } else {
+    RenameNorm("model.norm.weight", "output_norm.weight");
+  }
   Rename("lm_head.weight", "output.weight");
   config_.family->translate_rest(*this);
   if (!config_.rope_divisors.empty()) result_.push_back(VectorOf("rope_freqs.weight", config_.rope_divisors));
@@ -191,8 +196,14 @@ void TensorTranslator::RenameAttention() {
   Rename("self_attn.q_proj.bias", "attn_q.bias", rotary);
   Rename("self_attn.k_proj.bias", "attn_k.bias", rotary);
   Rename("self_attn.v_proj.bias", "attn_v.bias");
-  RenameNorm("self_attn.q_norm.weight", "attn_q_norm.weight");
-  RenameNorm("self_attn.k_norm.weight", "attn_k_norm.weight");
+  if (config_.family->attention.gates_apart) Rename("self_attn.gate_proj.weight", "attn_gate.weight");
+  if (config_.query_gain) {
+    Put("attn_q_norm.weight", VectorOf("", std::vector<float>(config_.head_size, *config_.query_gain)));
+    Put("attn_k_norm.weight", VectorOf("", std::vector<float>(config_.head_size, 1)));
+  } else {
+    RenameNorm("self_attn.q_norm.weight", "attn_q_norm.weight");
+    RenameNorm("self_attn.k_norm.weight", "attn_k_norm.weight");
+  }
   Rename("self_attn.o_proj.weight", "attn_output.weight");
 }
 

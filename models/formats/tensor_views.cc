@@ -53,6 +53,23 @@ Tensor PickRows(Tensor tensor, int64_t rows, IndexMap source_row) {
   return PermuteRows(std::move(tensor), std::move(source_row));
 }
 
+Tensor InterleaveRows(const Tensor& first, const Tensor& second, int64_t run) {
+  Tensor both = PickRows(Stack({first, second}), 2 * first.rows, [run, rows = first.rows](int64_t i) {
+    return i / run % 2 * rows + i / (2 * run) * run + i % run;
+  });
+  both.count = 1;
+  return both;
+}
+
+// In every type, bytes of zero stand for weights of zero.
+Tensor ZerosLike(Tensor tensor) {
+  tensor.row = [bytes = tensor.row_bytes()](int64_t, uint8_t* scratch) {
+    std::memset(scratch, 0, bytes);
+    return scratch;
+  };
+  return tensor;
+}
+
 Tensor PermuteColumns(Tensor tensor, int64_t run, IndexMap source_run) {
   tensor.row = [source = tensor, run, source_run = std::move(source_run)](int64_t index, uint8_t* scratch) {
     std::vector<uint8_t> made(source.row_bytes());

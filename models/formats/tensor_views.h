@@ -26,6 +26,11 @@ Tensor PermuteRows(Tensor tensor, IndexMap source_row);
 // A single matrix of `rows` rows, among which a row of the source may appear any number of times.
 Tensor PickRows(Tensor tensor, int64_t rows, IndexMap source_row);
 
+// A run of `run` rows from `first`, then one from `second`, and so on. They have the same type and shape.
+Tensor InterleaveRows(const Tensor& first, const Tensor& second, int64_t run);
+
+Tensor ZerosLike(Tensor tensor);
+
 // Reorders each row in runs of `run` weights. Not for quantised types.
 Tensor PermuteColumns(Tensor tensor, int64_t run, IndexMap source_run);
 

@@ -346,7 +346,8 @@ absl::StatusOr<std::vector<std::vector<float>>> Executor::Hidden(absl::Span<cons
     const float* x = staged + (row - rows.front()) * width;
     const double scale = 1 / std::sqrt(std::inner_product(x, x + width, x, 0.0) / spec_.width + input.eps);
     std::vector<float>& normed = hidden.emplace_back(width);
-    for (size_t i = 0; i < width; ++i) normed[i] = static_cast<float>(x[i] * scale * weight[i]);
+    for (size_t i = 0; i < width; ++i)
+      normed[i] = static_cast<float>(x[i] * scale * weight[i] / spec_.logit_scale);
   }
   return hidden;
 }

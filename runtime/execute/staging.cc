@@ -1,6 +1,9 @@
 #include "runtime/execute/staging.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
 #include <vector>
 
 #include "kernels/base/parallel.h"
@@ -9,8 +12,14 @@
 namespace tandem {
 namespace {
 
-// The dies wait for this, so a long run is shared among threads.
-void StageEmbeddings(const Tensor& table, float scale, absl::Span<const Token> tokens, float* out) {
+float InverseRms(const float* x, int64_t size, float eps) {
+  const double squares = std::inner_product(x, x + size, x, 0.0);
+  return static_cast<float>(1 / std::sqrt(squares / static_cast<double>(size) + eps));
+}
+
+// With `norm_eps`, each row gets an RMS norm. The dies wait for this, so a long run is shared among threads.
+void StageEmbeddings(const Tensor& table, float scale, absl::Span<const Token> tokens, float* out,
+                     std::optional<float> norm_eps = {}) {
   constexpr int64_t kFloatsPerThread = int64_t{1} << 18;
   constexpr int64_t kMostThreads = 8;
   const auto count = static_cast<int64_t>(tokens.size());
@@ -20,7 +29,8 @@ void StageEmbeddings(const Tensor& table, float scale, absl::Span<const Token> t
                for (int64_t i = begin; i < end; ++i) {
                  float* row = out + i * table.cols;
                  DequantizeRow(table.type, table.row(tokens[i], scratch.data()), table.cols, row);
-                 if (scale != 1) std::for_each(row, row + table.cols, [scale](float& x) { x *= scale; });
+                 const float factor = norm_eps ? scale * InverseRms(row, table.cols, *norm_eps) : scale;
+                 if (factor != 1) std::for_each(row, row + table.cols, [factor](float& x) { x *= factor; });
                }
              });
 }
@@ -34,8 +44,10 @@ void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& st
   for (const StepPlan::Run& run : step.runs) {
     const int count = static_cast<int>(run.tokens.size());
     for (int i = 0; i < count; ++i) *info++ = {run.sequence, run.position + i, i == 0 ? count : 0};
-    if (program.takes_embedding || program.mtp)
-      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.residual + row * spec.width);
+    if (program.takes_embedding || program.mtp) {
+      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.residual + row * spec.width,
+                      spec.norms_embedding ? std::optional(spec.eps) : std::nullopt);
+    }
     if (input.embeddings != nullptr) {
       StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.embeddings + row * spec.width);
       StageEmbeddings(spec.layer_embedding, spec.layer_embedding_scale, run.tokens,

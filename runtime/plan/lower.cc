@@ -256,8 +256,8 @@ class Lowering {
   }
 
   void AddNorm(const float* x, WeightId norm, const float* addend, float* out, WeightId scale = kAbsent) {
-    Emit(OpKind::kNorm,
-         NormOp{x, spec_.width, Floats(norm), spec_.eps, addend, spec_.width, Floats(scale), out});
+    const float eps = spec_.out_norm_eps.value_or(spec_.eps);
+    Emit(OpKind::kNorm, NormOp{x, spec_.width, Floats(norm), eps, addend, spec_.width, Floats(scale), out});
   }
 
   template <typename Block>
@@ -325,10 +325,17 @@ class Lowering {
       op.k = kv.k;
       op.v = kv.v;
     }
+    float* queries = Activations(ShardOf(attention.q).rows);
     Project(OpKind::kAttentionIn, input,
-            {{attention.q, &op.q, attention.q_bias},
+            {{attention.q, &op.q, attention.q_bias, queries},
              {projects_kv ? attention.k : kAbsent, &op.k, attention.k_bias, kv.k},
              {projects_kv ? attention.v : kAbsent, &op.v, attention.v_bias, kv.v}});
+    if (attention.gates != kAbsent) {
+      Emit(OpKind::kAttentionIn, ProjectOp{input,
+                                           {{Place(attention.gates), nullptr, queries}},
+                                           /*target_count=*/1,
+                                           /*accumulate=*/true});
+    }
     if (attention.v == kAbsent) op.v = op.k;
     op.q_norm = Floats(attention.q_norm);
     op.k_norm = Floats(attention.k_norm);

@@ -110,7 +110,7 @@ TEST_F(TwoDevicesTest, LaunchesAtThe35BsShapesFitKepler) {
   }
 }
 
-// Few layers of Qwen3-Next 80B, Mixtral 8x7B and Devstral Small 2.
+// Few layers of Qwen3-Next 80B, Mixtral 8x7B, Muse Glimmer 30B and Devstral Small 2.
 TEST_F(TwoDevicesTest, LaunchesAtOtherFamiliesShapesFitKepler) {
   for (
       const char* config : {
@@ -121,6 +121,7 @@ TEST_F(TwoDevicesTest, LaunchesAtOtherFamiliesShapesFitKepler) {
               "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512)",
           R"("model_type": "mixtral", "num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 32,
               "num_key_value_heads": 8, "intermediate_size": 14336, "num_experts": 8, "num_experts_per_tok": 2)",
+          R"("model_type": "muse_glimmer", "num_hidden_layers": 2)",
           R"("model_type": "ministral3", "num_hidden_layers": 1, "hidden_size": 5120, "rope_parameters": {},
               "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 32768)"}) {
     const std::string text =

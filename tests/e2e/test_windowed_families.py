@@ -1,4 +1,4 @@
-"""Gemma 3, Gemma 4 and gpt-oss, which run on CPU dies: their logits, their files and what is refused."""
+"""Gemma 3, Gemma 4, gpt-oss and Muse Glimmer: their logits, their files and what is refused."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from harness.edited_gguf import EditedGguf
 from harness.logits import EXACT_TOLERANCE, FAST_KL_RATIO, assert_exact, kl_divergence, random_ids
 from harness.server import Server
 
-MODELS = ["gemma3", "gemma4", "gemma4_experts", "gemma4_small", "gpt-oss"]
+MODELS = ["gemma3", "gemma4", "gemma4_experts", "gemma4_small", "gpt-oss", "muse-glimmer"]
 IDS = random_ids(70)  # Over seven windows, and into a second page.
 TP = ["--dies", "cpu:2", "--scheme", "tp"]
 
@@ -93,6 +93,8 @@ def test_rings_change_no_bit(tandem, folder, name):
         ("gemma3", {"final_logit_softcapping": 4.0}),
         ("gemma4_small", {"vision": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}),
         ("gemma4_unified", {}),
+        ("muse-glimmer", {"dtype": "bfloat16", "qk_scale_factor": 2.0, "rms_norm_eps": 0.01}),
+        ("muse-glimmer", {"rope_parameters": hugging_face.GPT_OSS_ROPE | {"truncate": True}}),
     ],
 )
 def test_other_classes(tandem, tmp_path, name, options):
@@ -117,7 +119,12 @@ def test_settings_as_they_were_published(tandem, folder, expected, tmp_path):
         config["rope_scaling"] = config.pop("rope_parameters")
         config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
 
-    for name, change in [("gemma3", gemma3), ("gemma4", gemma4), ("gpt-oss", gpt_oss)]:
+    def glimmer(config):
+        for key in ["layer_types", "layer_rope_theta", "qk_scale_factor", "post_norm_eps"]:
+            del config[key]
+
+    changes = {"gemma3": gemma3, "gemma4": gemma4, "gpt-oss": gpt_oss, "muse-glimmer": glimmer}
+    for name, change in changes.items():
         model = with_config(folder(name), tmp_path / name, change)
         assert error(tandem, model, expected(name)) <= EXACT_TOLERANCE, name
 
@@ -210,6 +217,52 @@ def test_gpt_oss_in_mxfp4(tandem, folder, tmp_path):
     assert "the scales that fit tensor 'model.layers.0.mlp.experts.down" in refusal(tandem, packed)
 
 
+@pytest.mark.parametrize("types", [("Q4_0", "Q8_0"), ("Q8_0", "Q8_0"), ("MXFP4", "F16")], ids="-".join)
+def test_glimmers_queries_and_gates_may_have_any_types(tandem, converted, tmp_path, dies, types):
+    """The reference is the same weights as floats, which are held to Transformers above."""
+    mixed, floats = (EditedGguf(converted("muse-glimmer")) for _ in range(2))
+    for name, weights in list(floats.tensors.items()):
+        for role, label in zip(["attn_q.weight", "attn_gate.weight"], types, strict=True):
+            if name.endswith(role):
+                kind = gguf.GGMLQuantizationType[label]
+                mixed.tensors[name] = (gguf.quants.quantize(weights, kind), kind)
+                floats.tensors[name] = gguf.quants.dequantize(*mixed.tensors[name])
+    reference = tandem.logits(floats.save(tmp_path / "floats"), IDS, "--math", "exact", *TP)
+    model = mixed.save(tmp_path / "mixed")
+    assert_exact(tandem, model, IDS, dies, reference)
+    flags = ["--dies", dies, "--scheme", "stream", "--stream-share", 0.4, "--prefill", 45]
+    assert error(tandem, model, reference, *flags) <= EXACT_TOLERANCE
+
+
+def test_a_glimmer_file_is_laid_out_as_llama_cpps(tandem, tmp_path):
+    """Those have a period for the windows, the gain in the queries' norm, and rotated pairs side by side."""
+    source = hugging_face.write(tmp_path, "muse-glimmer", num_hidden_layers=4)
+    tandem("convert", source, tmp_path / "m.gguf", "--type", "F32")
+    model = EditedGguf(tmp_path / "m.gguf")
+    stored = safetensors.numpy.load_file(source / "model.safetensors")
+    layer = "model.language_model.layers.3."
+    for name, wanted in {
+        "output_norm": stored["model.language_model.norm.weight"],
+        "blk.3.post_ffw_norm": stored[layer + "post_feedforward_layernorm.weight"] + 1,
+        "blk.3.attn_q_norm": np.full(32, 3.87, "f4"),
+        "blk.3.attn_gate": stored[layer + "self_attn.gate_proj.weight"],
+        "blk.3.attn_q": stored[layer + "self_attn.q_proj.weight"].reshape(6, 2, 16, 96).swapaxes(1, 2),
+    }.items():
+        np.testing.assert_array_equal(model.tensors[name + ".weight"].ravel(), wanted.ravel(), name)
+    model.keys["muse-glimmer.attention.sliding_window_pattern"] = 4
+    assert error(tandem, model.save(tmp_path / "m"), hugging_face.logits(source, IDS)) <= EXACT_TOLERANCE
+
+
+def test_glimmers_embeddings_lack_the_logits_scale(tandem, converted, tmp_path):
+    def embedding(scale):
+        model = EditedGguf(converted("muse-glimmer"))
+        model.keys |= {"muse-glimmer.logit_scale": scale, "muse-glimmer.pooling_type": 3}
+        with Server(tandem.path, model.save(tmp_path / "m"), *TP) as server:
+            return server.ask("/api/embeddings", {"prompt": "abc"}).json()["embedding"]
+
+    np.testing.assert_allclose(embedding(0.2), embedding(1.0), rtol=1e-5)
+
+
 def renamed(names, *pairs):
     return {functools.reduce(lambda name, pair: name.replace(*pair), pairs, k): v for k, v in names.items()}
 
@@ -284,9 +337,16 @@ def test_what_is_not_followed_is_named(tandem, folder, converted, tmp_path):
         ("gemma4", {"num_kv_shared_layers": 1}, "shared_kv_layers"),
         ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("muse-glimmer", {"post_norm_eps": 1e-5}, "post_norm_eps"),
+        ("muse-glimmer", {"layer_rope_theta": [100.0] * 5}, "layer_rope_theta"),
+        ("muse-glimmer", {"layer_rope_theta": [0, 100.0, 50.0, 100.0, 0]}, "layer_rope_theta"),
+        ("muse-glimmer", {"layer_rope_theta": None, "layer_types": ["full_attention"] * 5}, "layer_rope"),
+        ("muse-glimmer", {"hidden_activation": "gelu"}, "'gelu'"),
+        ("muse-glimmer", {"attention_bias": True}, "attention_bias"),
     ]:
         config = json.loads((folder(name) / "config.json").read_text())
-        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        config.get("text_config", config).update(changes)
+        (tmp_path / "config.json").write_text(json.dumps(config))
         assert named in refusal(tandem, tmp_path)
     for name, key, value in [
         ("gemma3", "attention.shared_kv_layers", 1),
@@ -294,13 +354,19 @@ def test_what_is_not_followed_is_named(tandem, folder, converted, tmp_path):
         ("gemma4", "attention.sliding_window", 0),
         ("gpt-oss", "attention.sliding_window", 0),
         ("gpt-oss", "final_logit_softcapping", 30.0),
+        ("gpt-oss", "logit_scale", 0.5),
+        ("muse-glimmer", "logit_scale", 0.0),
+        ("muse-glimmer", "attention.sliding_window", 0),
+        ("muse-glimmer", "attention.scale", 1.0),
+        ("muse-glimmer", "attention.rope_pattern", [True] * 5),
+        ("muse-glimmer", "rope.freq_base_swa", 5.0),
     ]:
         model = EditedGguf(converted(name))
         model.keys[f"{name}.{key}"] = value
         assert f"'{key}'" in refusal(tandem, model.save(tmp_path / "m"))
 
 
-@pytest.mark.parametrize("name", ["gemma4_experts", "gemma4_small", "gpt-oss"])
+@pytest.mark.parametrize("name", ["gemma4_experts", "gemma4_small", "gpt-oss", "muse-glimmer"])
 def test_batches_reuse_and_drafts_change_no_logprob(tandem, folder, name):
     """Each reply is scored by Transformers. A bias makes it repeat itself, so that there are drafts."""
 

@@ -83,6 +83,15 @@ GPT_OSS_ROPE = {
     "truncate": False,
 }
 _GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96, "sliding_window": 9}
+_GLIMMER = _GEMMA | {
+    "num_hidden_layers": 5,  # The global layers are counted from the last.
+    "layer_types": None,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    "output_multiplier": 0.7,
+    "final_logit_softcapping": 6.0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
 # Transformers' model type, and the settings.
 _MODELS = {
     "llama": ("llama", {}),
@@ -101,6 +110,7 @@ _MODELS = {
     "gemma4_experts": ("gemma4_text", _GEMMA4 | _KEYS_AS_VALUES | _GEMMA4_EXPERTS),
     "gemma4_small": ("gemma4_text", _GEMMA4 | _GEMMA4_SMALL),
     "gpt-oss": ("gpt_oss", _UNEVEN | _GPT_OSS | {"rope_parameters": GPT_OSS_ROPE}),
+    "muse-glimmer": ("muse_glimmer_text", _GLIMMER),
 }
 
 
@@ -151,6 +161,12 @@ def write(folder, architecture, *, vision=False, dtype="float32", save=None, **s
         tower |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8}
         config = transformers.AutoConfig.for_model(
             model_type.removesuffix("_text"), text_config=settings, vision_config=tower
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif "glimmer" in model_type:  # It has no class for text alone.
+        tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.MuseGlimmerConfig(
+            text_config=settings, vision_config=tower, out_hidden_size=128, projector_hidden_size=32
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     elif vision:
