@@ -53,13 +53,11 @@ absl::Status Check(cublasStatus_t status, const char* action) {
 absl::StatusOr<std::unique_ptr<Blas>> Blas::Create(const Queue& queue, void* workspace) {
   const BlasApi& api = Cublas();
   RETURN_IF_ERROR(api.status);
-  std::unique_ptr<Blas> blas(new Blas());
+  std::unique_ptr<Blas> blas(new Blas(queue.sms));
   RETURN_IF_ERROR(Check(api.create(&blas->handle_), "start"));
   RETURN_IF_ERROR(Check(api.set_stream(blas->handle_, queue.stream), "take its stream"));
   RETURN_IF_ERROR(
       Check(api.set_workspace(blas->handle_, workspace, kBlasWorkspaceBytes), "take its work space"));
-  if (api.set_sm_count != nullptr)
-    RETURN_IF_ERROR(Check(api.set_sm_count(blas->handle_, queue.sms), "take the die's size"));
   return blas;
 }
 
@@ -71,6 +69,9 @@ absl::Status Blas::Multiply(const Product& product) {
   const BlasApi& api = Cublas();
   const float factor = product.halves ? 1 / kHalfWeightFactor : 1;
   const float keep = product.accumulate ? 1 : 0;
+  // Told the size of a partition, cuBLAS takes a kernel for floats that is a fifth slower.
+  if (api.set_sm_count != nullptr)
+    RETURN_IF_ERROR(Check(api.set_sm_count(handle_, product.halves ? sms_ : 0), "take the die's size"));
   if (product.halves) {
     return Check(
         api.gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, product.rows, product.tokens, product.cols, &factor,

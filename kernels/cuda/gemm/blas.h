@@ -30,7 +30,8 @@ class Blas {
   absl::Status Multiply(const Product& product);
 
  private:
-  Blas() = default;
+  explicit Blas(int sms) : sms_(sms) {}
+  int sms_;
   cublasContext* handle_ = nullptr;
 };
 
