@@ -12,8 +12,8 @@ class DeviceFootprint final : public Footprint {
   const char* UnmetRequirement(const Op& op) const override {
     static_assert(kMaxDeltaHeadDim == 128, "the text below names it");
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      if (attention->head_dim % 8 != 0 || attention->head_dim > 256)
-        return "attention heads whose length is a multiple of 8, up to 256";
+      if (attention->head_dim % 8 != 0 || attention->head_dim > 512)
+        return "attention heads whose length is a multiple of 8, up to 512";
     } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
       const int dim = delta->head_dim;
       if (dim < 4 || dim > kMaxDeltaHeadDim || (dim & (dim - 1)) != 0)

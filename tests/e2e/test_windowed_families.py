@@ -92,7 +92,6 @@ def test_rings_change_no_bit(tandem, folder, name):
         ("gemma3", {"vision": True, "dtype": "bfloat16"}),
         ("gemma3", {"final_logit_softcapping": 4.0}),
         ("gemma4_small", {"vision": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}),
-        ("gemma4_unified", {}),
         ("muse-glimmer", {"dtype": "bfloat16", "qk_scale_factor": 2.0, "rms_norm_eps": 0.01}),
         ("muse-glimmer", {"rope_parameters": hugging_face.GPT_OSS_ROPE | {"truncate": True}}),
     ],
@@ -102,6 +101,11 @@ def test_other_classes(tandem, tmp_path, name, options):
     reference = hugging_face.logits(model, IDS)
     for flags in [TP, ["--dies", "cpu:3", "--scheme", "layer", "--threads", 3]]:
         assert error(tandem, model, reference, *flags) <= EXACT_TOLERANCE
+
+
+def test_heads_of_512_match_transformers(tandem, tmp_path, dies):
+    model = hugging_face.write(tmp_path, "gemma4_unified")
+    assert_exact(tandem, model, IDS, dies, hugging_face.logits(model, IDS))
 
 
 def test_settings_as_they_were_published(tandem, folder, expected, tmp_path):
@@ -303,14 +307,17 @@ def test_ollamas_files(tandem, converted, expected, tmp_path):
     np.testing.assert_array_equal(tandem.logits(small.save(tmp_path / "1b"), IDS[:4], *TP), uncapped)
 
 
-def test_heads_that_are_too_long_for_a_card_are_named(tandem, folder, tmp_path):
-    def lengthen(config):
-        del config["per_layer_config"]
-        config |= {"global_head_dim": 512, "num_global_key_value_heads": 1}
+def test_a_card_takes_heads_of_512_and_names_those_that_it_cannot(tandem, folder, tmp_path):
+    def with_heads(length):
+        def change(config):
+            del config["per_layer_config"]
+            config |= {"global_head_dim": length, "num_global_key_value_heads": 1}
 
-    model = with_config(folder("gemma4"), tmp_path / "long", lengthen) / "config.json"
-    errors = refusal(tandem, model, "--profile", "k80")
-    assert [text for text in ["up to 256", "--dies cpu:2"] if text not in errors] == []
+        return with_config(folder("gemma4"), tmp_path / str(length), change) / "config.json"
+
+    assert "The model fits" in tandem("plan", with_heads(512), "--profile", "k80").stdout
+    errors = refusal(tandem, with_heads(132), "--profile", "k80")
+    assert [text for text in ["a multiple of 8", "--dies cpu:2"] if text not in errors] == []
 
 
 def test_a_plan_counts_the_second_embedding(tandem, folder, tmp_path):

@@ -268,7 +268,7 @@ TEST_P(SequenceOpTest, AttentionThroughPrefillAndDecode) {
       {2, 32, 1, 0, 16, true, false, false},    {9, 64, 3, 0, 32, true, false, false},
       {4, 64, 3, 2, 32, false, false, true},    {5, 80, 3, 0, 10, true, true, false},
       {16, 128, 16, 0, 64, false, false, true}, {3, 128, 8, 6, 64, false, true, false},
-      {8, 256, 8, 0, 32, false, true, true},
+      {8, 256, 8, 0, 32, false, true, true},    {3, 328, 2, 1, 64, false, true, true},
   };
   for (const AttentionCase& c : kCases) {
     for (const DType type : {DType::kF32, DType::kF16}) CheckAttention(c, type, 84, 0, Conversation());
@@ -294,6 +294,8 @@ TEST_P(SequenceOpTest, AttentionOverLongRuns) {
                    {Batch::Prefill(150, 230, 1)});
     CheckAttention({8, 256, 8, 0, 32, false, true, false, window}, DType::kF16, 400, 400,
                    {Batch::Prefill(90, 45)});
+    CheckAttention({4, 512, 4, 0, 64, false, false, true, window}, DType::kF16, 400, 400,
+                   {Batch::Prefill(41, 290), Batch::Decode({399, 17})});
     CheckAttention({140, 40, 1, 0, 8, false, false, false, window}, DType::kF16, 200, 200,
                    {Batch::Prefill(33, 150)});
   }
@@ -304,8 +306,7 @@ TEST_P(SequenceOpTest, AttentionWithinAWindow) {
     CheckAttention({4, 32, 3, 2, 16, false, false, true, window}, DType::kF32, 84, 0, Conversation());
     CheckAttention({4, 64, 3, 2, 16, false, false, false, window}, DType::kF16, 84, 0, Conversation());
   }
-  if (!GetParam().cuda)
-    CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
+  CheckAttention({2, 512, 2, 0, 64, false, false, false, 20}, DType::kF16, 84, 0, Conversation());
   // The windows of one run start in different spans, in short steps and long ones.
   CheckAttention({2, 32, 1, 0, 16, false, false, true, 300}, DType::kF32, 1100, 1100,
                  {Batch::Prefill(12, 550), Batch::Prefill(40, 790, 1), Batch::Decode({299, 1031, 555})});
@@ -315,9 +316,10 @@ TEST_P(SequenceOpTest, AttentionWithinAWindow) {
 
 TEST_P(SequenceOpTest, AttentionWithAQ8Cache) {
   constexpr AttentionCase kCases[] = {
-      {2, 32, 1, 0, 16, true, false, false},  {4, 64, 3, 2, 32, false, false, false},
-      {5, 96, 3, 0, 10, true, true, false},   {16, 128, 16, 0, 64, false, false, false},
-      {8, 256, 8, 0, 32, false, true, false}, {8, 256, 4, 0, 32, false, true, true},
+      {2, 32, 1, 0, 16, true, false, false},   {4, 64, 3, 2, 32, false, false, false},
+      {5, 96, 3, 0, 10, true, true, false},    {16, 128, 16, 0, 64, false, false, false},
+      {8, 256, 8, 0, 32, false, true, false},  {8, 256, 4, 0, 32, false, true, true},
+      {2, 512, 2, 0, 64, false, false, false},
   };
   for (const AttentionCase& c : kCases) CheckAttention(c, DType::kQ8_0, 88, 0, Conversation());
   CheckAttention({3, 64, 2, 1, 32, true, false, false}, DType::kQ8_0, 600, 0,

@@ -1,8 +1,8 @@
 // Attention for a long run, on tensor cores, in the manner of FlashAttention-2 (arXiv 2307.08691).
 //
-// Work:    a block takes 128 or 256 queries that share a KV head, and one split of their keys. A warp
+// Work:    a block takes 64 to 256 queries that share a KV head, and one split of their keys. A warp
 //          keeps its queries and its sums in registers.
-// Traffic: keys and values pass through shared memory, 32 at a time, while the 32 before are multiplied.
+// Traffic: keys and values pass through shared memory, 16 or 32 at a time, while those before are multiplied.
 #pragma once
 
 #include "kernels/cuda/attention/problem.cuh"
@@ -12,15 +12,17 @@ namespace tandem::cuda::attention {
 template <int kDim>
 struct BlockShape {
   static constexpr int kWarps = 8;
+  static constexpr int kHeadWarps = WarpsOfHead(kDim);
   static constexpr int kTiles = kDim <= 128 ? 2 : 1;  // Of 16 queries, for each warp.
-  static constexpr int kQueries = kWarps * kTiles * 16;
-  static constexpr int kKeys = kKeyAlignment;
+  static constexpr int kQueries = kWarps / kHeadWarps * kTiles * 16;
+  static constexpr int kKeys = kKeyAlignment / kHeadWarps;
   static constexpr int kRowChunks = kDim / 8;  // Of 16 bytes.
   static constexpr int kStageChunks = 2 * kKeys * kRowChunks;
   static constexpr size_t kSharedBytes = 2 * kStageChunks * sizeof(uint4);
-
-  // Eight rows have a chunk in different banks.
-  static TANDEM_DEVICE int At(int row, int chunk) { return row * kRowChunks + (chunk ^ row % 8); }
+  static constexpr int kScores = kTiles * kKeys / 2;  // Of a lane.
+  static constexpr size_t kAllSharedBytes =
+      kSharedBytes + (kHeadWarps - 1) * sizeof(float) * kWarps * kScores * kWarp;
+  using Rows = Swizzled<kRowChunks>;
 };
 
 // A whole block calls this. Zeros take the place of absent keys and dimensions.
@@ -38,15 +40,17 @@ TANDEM_DEVICE void StageKeys(const AttentionOp& op, size_t page, int kv_head, in
 #pragma unroll
     for (int pass = 0; pass < Shape::kKeys; pass += kPassRows) {
       rows.CopyHalves(first + pass + row, has_dims ? 8 * chunk : 0, has_dims && first + pass + row < end,
-                      stage + (half * Shape::kKeys + pass) * Shape::kRowChunks + Shape::At(row, chunk));
+                      stage + (half * Shape::kKeys + pass / 8 * 8) * Shape::kRowChunks +
+                          Shape::Rows::At(pass % 8 + row, chunk));
     }
   }
 }
 
 // A warp's queries. Lane 4g + t has rows g and g + 8 of each tile.
-template <int kDim>
+template <int kHeadDim>
 struct WarpQueries {
-  using Shape = BlockShape<kDim>;
+  using Shape = BlockShape<kHeadDim>;
+  static constexpr int kDim = kHeadDim / Shape::kHeadWarps;
   static constexpr int kTiles = Shape::kTiles;
   static constexpr int kRows = 2 * kTiles;
   using Scores = float[kTiles][Shape::kKeys / 8][4];
@@ -57,6 +61,7 @@ struct WarpQueries {
   float divisors[kRows];
 
   static TANDEM_DEVICE int Index(int first, int row) { return first + 8 * row + LaneId() / 4; }
+  static TANDEM_DEVICE int FirstDim() { return WarpId() % Shape::kHeadWarps * kDim; }
 
   TANDEM_DEVICE WarpQueries(const Problem& problem, const QueryGroup& group, int first) {
     const uint32_t* sources[kRows];
@@ -73,20 +78,18 @@ struct WarpQueries {
 #pragma unroll
     for (int i = 0; i < kTiles * kDim / 16; ++i) {
       const int row = i % kTiles * 2;
-      const int dim = i / kTiles * 16;
+      const int dim = FirstDim() + i / kTiles * 16;
       queries[i % kTiles][i / kTiles] = {load(row, dim), load(row + 1, dim), load(row, dim + 8),
                                          load(row + 1, dim + 8)};
     }
   }
 
   TANDEM_DEVICE void Score(const uint4* keys, Scores& scores) const {
-    const int own = Shape::At(LaneId() % 8 + LaneId() / 16 * 8, LaneId() / 8 % 2);
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
 #pragma unroll
       for (int key = 0; key < Shape::kKeys; key += 16) {
-        const uint4 four =
-            LoadMatrices<false>(keys + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
+        const uint4 four = Shape::Rows::template Load<false>(keys + FirstDim() / 8, key, step);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           MultiplyHalves(scores[tile][key / 8], queries[tile][step], {four.x, four.y});
@@ -130,7 +133,6 @@ struct WarpQueries {
   }
 
   TANDEM_DEVICE void Add(const uint4* values, const Scores& weights) {
-    const int own = Shape::At(LaneId() % 16, LaneId() / 16);
 #pragma unroll
     for (int key = 0; key < Shape::kKeys; key += 16) {
       uint4 halves[kTiles];
@@ -143,8 +145,7 @@ struct WarpQueries {
       }
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) {
-        const uint4 four =
-            LoadMatrices<true>(values + (own ^ 2 * step % 8) + (key * Shape::kRowChunks + step / 4 * 8));
+        const uint4 four = Shape::Rows::template Load<true>(values + FirstDim() / 8, key, step);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           MultiplyHalves(sums[tile][2 * step], halves[tile], {four.x, four.y});
@@ -161,7 +162,7 @@ struct WarpQueries {
       if (Index(first, row) >= group.count) continue;
       const int query = group.Query(problem, Index(first, row));
       const float factor = problem.Finish(query, split, softmax);
-      const int own = LaneId() % 4 * 2;
+      const int own = FirstDim() + LaneId() % 4 * 2;
       Slice<float, 2> logits[kDim / 8];
 #pragma unroll
       for (int dim = 0; dim < kDim; dim += 8) logits[dim / 8] = problem.GateLogits<2>(query, dim + own);
@@ -193,7 +194,7 @@ TANDEM_DEVICE void AttendRun(const Problem& problem) {
   const auto position_of = [&](int index) { return run.position + group.Row(index); };
   const int begin = max(keys.Begin(split), problem.FirstRead(position_of(block_first)));
   const int end = min(keys.Begin(split + 1), position_of(block_first + Shape::kQueries - 1) + 1);
-  const int first = block_first + Uniform(WarpId()) * Shape::kTiles * 16;
+  const int first = block_first + Uniform(WarpId()) / Shape::kHeadWarps * Shape::kTiles * 16;
   const int lowest = position_of(first);
   const int highest = first < group.count ? position_of(first + Shape::kTiles * 16 - 1) : -1;
   size_t page = PageOffset(op, run.sequence, begin);
@@ -211,9 +212,12 @@ TANDEM_DEVICE void AttendRun(const Problem& problem) {
   for (int key = begin; key < end; key += Shape::kKeys) {
     AwaitCopies();
     stage(key + Shape::kKeys);
-    if (key > highest || key + Shape::kKeys <= problem.FirstKey(lowest)) continue;
+    const bool sees = key <= highest && key + Shape::kKeys > problem.FirstKey(lowest);
+    if (!sees && Shape::kHeadWarps == 1) continue;
     typename Queries::Scores scores = {};
     queries.Score(stage_of(key), scores);
+    if constexpr (Shape::kHeadWarps > 1) AddOtherWarp<Shape::kWarps, Shape::kScores>(scores[0][0]);
+    if (!sees) continue;
     if (key + Shape::kKeys > lowest + 1 || key < problem.FirstKey(highest)) {
 #pragma unroll
       for (int row = 0; row < Queries::kRows; ++row) {

@@ -1,7 +1,8 @@
 // Attention in which a warp takes eight queries that share a KV head, and one split of their keys, straight
 // from the cache. In float32 for any rows, or on tensor cores for runs of one row.
 //
-// The grid's x is the eight queries and the split; y the KV head; z the run.
+// The grid's x is the eight queries and the split; y the KV head; z the run. Two warps that share a head are
+// a block.
 #pragma once
 
 #include "kernels/cuda/attention/problem.cuh"
@@ -19,11 +20,15 @@ struct WarpTask {
   int first;  // Of its queries, within the group. Negative if it has nothing to do.
   int sequence;
   int begin, end;  // Keys.
+  int first_dim;
 
-  TANDEM_DEVICE explicit WarpTask(const Problem& problem)
+  TANDEM_DEVICE WarpTask(const Problem& problem, bool shares_head)
       : group(problem, static_cast<int>(blockIdx.z), static_cast<int>(blockIdx.y)),
         kv_head(static_cast<int>(blockIdx.y)) {
-    const int item = static_cast<int>(blockIdx.x) * kWarps + __shfl_sync(kAllLanes, WarpId(), 0);
+    const int warp = __shfl_sync(kAllLanes, WarpId(), 0);
+    const int item =
+        shares_head ? static_cast<int>(blockIdx.x) : static_cast<int>(blockIdx.x) * kWarps + warp;
+    first_dim = shares_head ? warp * kWarpDims : 0;
     split = item % problem.splits;
     // The last queries have the most keys, so they start first.
     first = (CeilDiv(group.count, kQueries) - 1 - item / problem.splits) * kQueries;
@@ -46,15 +51,16 @@ TANDEM_DEVICE void PrefetchKeys(const Cache& rows, int first, int count) {
 
 // A lane has kDims dimensions of every query, and four lanes keep each query's softmax.
 constexpr int kFloatKeys = kWarp / kQueries;  // Per iteration, which gives each lane one score.
-template <typename Cache, int kDims>
+template <typename Cache, int kHeadDim>
 __global__ void __launch_bounds__(kWarps* kWarp, 2) AttendInFloats(Problem problem) {
+  constexpr int kDims = kHeadDim / WarpsOfHead(kHeadDim) / kWarp;
   using CacheSlice = typename Cache::template Loaded<kDims>;
   constexpr int kKeys = kFloatKeys;
   __shared__ float4 shared_weights[kWarps][kQueries];
   LetNextStart();
   const AttentionOp& op = problem.op;
   const int lane = LaneId();
-  const WarpTask task(problem);
+  const WarpTask task(problem, kHeadDim > kWarpDims);
   if (task.first < 0) return;
   const int begin = task.begin;
   const int end = task.end;
@@ -63,8 +69,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) AttendInFloats(Problem probl
   const int my_begin = problem.FirstKey(position);
   const int my_end = min(end, position + 1);
 
-  const bool has_dims = lane * kDims < op.head_dim;
-  const int first_dim = has_dims ? lane * kDims : 0;
+  const bool has_dims = task.first_dim + lane * kDims < op.head_dim;
+  const int first_dim = has_dims ? task.first_dim + lane * kDims : 0;
   const auto rows_of = [&](std::byte* cache, size_t page) { return Cache(op, cache + page, task.kv_head); };
   size_t page = PageOffset(op, task.sequence, begin);
   if (problem.prefetches && lane < 2)
@@ -117,7 +123,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) AttendInFloats(Problem probl
 
     const int key = first + lane % kKeys;
     const bool visible = key >= my_begin && key < my_end;
-    const float score = SumEach<kWarp>(dots);
+    float score = SumEach<kWarp>(dots);
+    if constexpr (kHeadDim > kWarpDims) AddOtherWarp<2, 1>(&score);
     float new_top = visible ? fmaxf(softmax.top, score) : softmax.top;
     new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, 1));
     new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, 2));
@@ -163,12 +170,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) AttendInFloats(Problem probl
 // Keys and dimensions are the rows of the products, and the queries their columns. Lane 4g + t keeps the
 // softmaxes of queries 2t and 2t + 1. It loads 16 bytes at a time, since the order of dimensions is free.
 constexpr int kHalfKeys = 16;
-template <typename Cache, int kDim>
+template <typename Cache, int kHeadDim>
 TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
+  constexpr int kDim = kHeadDim / WarpsOfHead(kHeadDim);
   using Eight = typename Cache::template Loaded<8>;
   LetNextStart();
   const AttentionOp& op = problem.op;
-  const WarpTask task(problem);
+  const WarpTask task(problem, kHeadDim > kWarpDims);
   if (task.first < 0) return;
   const int g = LaneId() / 4;
   const int t = LaneId() % 4;
@@ -180,18 +188,19 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
   const int own[2] = {task.group.Query(problem, task.first + 2 * t),
                       task.group.Query(problem, task.first + 2 * t + 1)};
   const auto* source = reinterpret_cast<const uint4*>(problem.scratch.queries) +
-                       task.group.Query(problem, task.first + g) * (op.head_dim / 8);
+                       task.group.Query(problem, task.first + g) * (op.head_dim / 8) + task.first_dim / 8;
+  const int dims = op.head_dim - task.first_dim;
   AwaitPrevious();
 
   uint4 queries[kDim / 32];
 #pragma unroll
   for (int i = 0; i < kDim / 32; ++i)
-    queries[i] = 32 * i + 8 * t < op.head_dim ? __ldcg(source + 4 * i + t) : uint4{};
+    queries[i] = 32 * i + 8 * t < dims ? __ldcg(source + 4 * i + t) : uint4{};
   const float divisors[2] = {__ldcg(problem.scratch.divisors + own[0]),
                              __ldcg(problem.scratch.divisors + own[1])};
   // Past the last key or dimension it reads another, whose weight is 0.
   const auto load = [&](const Cache& rows, int key, int dim) {
-    return rows.template Load<8>(min(key, task.end - 1), dim < op.head_dim ? dim : 0);
+    return rows.template Load<8>(min(key, task.end - 1), dim < dims ? task.first_dim + dim : 0);
   };
   Eight keys[2][kDim / 32];
   const auto load_keys = [&](int first) {
@@ -222,6 +231,9 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
       MultiplyHalves(parts[1], {upper.z, lower.z, upper.w, lower.w}, {queries[i].z, queries[i].w});
     }
     if (next < task.end) load_keys(next);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) parts[0][i] += parts[1][i];
+    if constexpr (kHeadDim > kWarpDims) AddOtherWarp<2, 4>(parts[0]);
 
     float weights[4];
     float shrinks[2];
@@ -232,7 +244,7 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         visible[i] = first + 8 * i + g >= first_key && first + 8 * i + g < task.end;
-        scores[i] = visible[i] ? (parts[0][2 * i + q] + parts[1][2 * i + q]) * divisors[q] : kNoScore;
+        scores[i] = visible[i] ? parts[0][2 * i + q] * divisors[q] : kNoScore;
       }
       float top = fmaxf(softmaxes[q].top, fmaxf(scores[0], scores[1]));
 #pragma unroll
@@ -273,7 +285,7 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
       Slice<float, 8> slice;
 #pragma unroll
       for (int d = 0; d < 8; ++d) slice.elements[d] = sums[4 * run + d / 2][d % 2 * 2 + q];
-      const int dim = 64 * run + 8 * g;
+      const int dim = task.first_dim + 64 * run + 8 * g;
       problem.Store(own[q], task.split, dim, slice, factor, problem.GateLogits<8>(own[q], dim));
     }
   }

@@ -2,6 +2,7 @@
 //
 // With few queries, their keys are split as finely as fills the die.
 #include <algorithm>
+#include <array>
 
 #include "kernels/cuda/attention/attend_blocks.cuh"
 #include "kernels/cuda/attention/attend_warps.cuh"
@@ -25,6 +26,10 @@ int Splits(const Problem& problem, const Step& step, int units, int wanted) {
 
 template <typename Cache, int kDim>
 void LaunchAttend(Queue& queue, Problem problem, const Step& step) {
+  using Shape = BlockShape<kDim>;
+  // Turing has no room for the longest heads.
+  if (problem.halves && Shape::kAllSharedBytes > static_cast<size_t>(queue.shared_bytes))
+    problem.run_rows = 1;
   const AttentionOp& op = problem.op;
   const int rows = step.rows;
   const int runs = rows / problem.run_rows;
@@ -32,17 +37,18 @@ void LaunchAttend(Queue& queue, Problem problem, const Step& step) {
   const auto by_warps = [&](void (*kernel)(Problem), int key_step, int warps_per_sm) {
     const int groups = CeilDiv(queries, kQueries);
     problem.key_step = key_step;
-    problem.splits = Splits(problem, step, groups * op.kv_heads * runs, queue.sms * warps_per_sm);
-    Launch(queue, kernel, {dim3(CeilDiv(groups * problem.splits, kWarps), op.kv_heads, runs), kWarps * kWarp},
-           problem);
+    problem.splits =
+        Splits(problem, step, groups * op.kv_heads * runs, queue.sms * warps_per_sm / WarpsOfHead(kDim));
+    const int warps = kDim > kWarpDims ? 2 : kWarps;
+    const int blocks = CeilDiv(groups * problem.splits * WarpsOfHead(kDim), warps);
+    Launch(queue, kernel, {dim3(blocks, op.kv_heads, runs), warps * kWarp}, problem);
   };
   if (!problem.halves) {
-    by_warps(AttendInFloats<Cache, kDim / kWarp>, kFloatKeys, 8);
+    by_warps(AttendInFloats<Cache, kDim>, kFloatKeys, 8);
   } else if constexpr (Cache::kGivesHalves) {
     if (problem.run_rows == 1) {
       by_warps(AttendInHalves<Cache, kDim>, kHalfKeys, kDim <= 128 ? 12 : 8);
     } else {
-      using Shape = BlockShape<kDim>;
       const int groups = CeilDiv(queries, Shape::kQueries);
       problem.key_step = Shape::kKeys;
       problem.splits = Splits(problem, step, groups * op.kv_heads, queue.sms);
@@ -71,12 +77,14 @@ void LaunchFor(Queue& queue, const AttentionOp& op, const Step& step, int run_ro
                            halves,
                            queue.dependent_launch,
                            step.times};
-  Launch(queue, op.head_dim <= 128 ? Prepare<Cache, 128> : Prepare<Cache, 256>,
+  const int size = op.head_dim <= 64 ? 0 : (op.head_dim <= 128 ? 1 : WarpsOfHead(op.head_dim) + 1);
+  const std::array prepare = {Prepare<Cache, 128>, Prepare<Cache, 128>, Prepare<Cache, 256>,
+                              Prepare<Cache, 512>};
+  Launch(queue, prepare[size],
          {dim3(step.rows, CeilDiv(op.heads + op.kv_heads, kPrepareWarps)), kPrepareWarps * kWarp}, problem);
   if (op.heads == 0) return;
-  const auto attend = op.head_dim <= 64
-                          ? LaunchAttend<Cache, 64>
-                          : (op.head_dim <= 128 ? LaunchAttend<Cache, 128> : LaunchAttend<Cache, 256>);
+  const auto attend = std::array{LaunchAttend<Cache, 64>, LaunchAttend<Cache, 128>, LaunchAttend<Cache, 256>,
+                                 LaunchAttend<Cache, 512>}[size];
   if (!queue.arithmetic.exact || run_rows > 1 || step.rows > kMaxMatVecRows)
     return attend(queue, problem, step);
   // How keys are split depends on the room that other rows leave, so under exact math each row goes alone.

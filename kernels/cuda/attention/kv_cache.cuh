@@ -81,7 +81,7 @@ struct ByteCache {
 
   // A whole warp calls this, for 32 adjacent elements.
   TANDEM_DEVICE void Store(int position, int dim, float value) const {
-    const float scale = __uint_as_float(WarpMax(__float_as_uint(fabsf(value)))) / 127;
+    const float scale = WarpLargest(fabsf(value)) / 127;
     codes[IndexInPage(position, dims, dim)] = static_cast<int8_t>(scale > 0 ? roundf(value / scale) : 0);
     if (LaneId() == 0) scales[IndexInPage(position, dims, dim) / kWarp] = scale;
   }

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp) Prepare(Problem problem)
       float largest = 0;
 #pragma unroll
       for (const float input : inputs) largest = fmaxf(largest, fabsf(input));
-      const float divisor = HalfDivisor(__uint_as_float(WarpMax(__float_as_uint(largest))) * to_score);
+      const float divisor = HalfDivisor(WarpLargest(largest) * to_score);
       problem.scratch.divisors[row * op.heads + head] = divisor;
       to_score *= Reciprocal(divisor);
     }

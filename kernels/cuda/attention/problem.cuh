@@ -12,6 +12,22 @@ constexpr float kNoScore = -1e30F;
 constexpr int kKeyAlignment = 32;  // Of the first key that is read. No kernel takes more at once.
 static_assert(kPageTokens % kKeyAlignment == 0, "keys that are taken at once lie in one page");
 
+// A longer head is shared by two neighbouring warps, each with up to this many of its dimensions.
+constexpr int kWarpDims = 256;
+constexpr int WarpsOfHead(int dims) { return CeilDiv(dims, kWarpDims); }
+
+// A whole block of up to kWarps calls this, and both warps of a head get the same bits.
+template <int kWarps, int kCount>
+TANDEM_DEVICE void AddOtherWarp(float* scores) {
+  __shared__ float all[kWarps][kCount][kWarp];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) all[WarpId()][i][LaneId()] = scores[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scores[i] += all[WarpId() ^ 1][i][LaneId()];
+  __syncthreads();
+}
+
 // The keys that a run's queries need. The grid is fixed, so that a graph can hold it; how much of it works
 // depends on these.
 struct KeySpan {

@@ -42,12 +42,15 @@ TANDEM_DEVICE void MultiplySplit(float (&left)[4], float (&right)[4], const Spli
 
 // A chunk of one key head, in scratch and in shared memory: [high or low part][K, then Q][16 bytes].
 struct KeyPlanes {
-  static constexpr int kRowChunks = kMaxDim / 8;
-  static constexpr int kPlaneChunks = 2 * kChunk * kRowChunks;
+  using Rows = Swizzled<kMaxDim / 8>;
+  static constexpr int kPlaneChunks = 2 * kChunk * kMaxDim / 8;
   uint4 chunks[2 * kPlaneChunks];
 
-  // Eight rows have a chunk in different banks.
-  static TANDEM_DEVICE int At(int row, int chunk) { return row * kRowChunks + (chunk ^ row % 8); }
+  template <bool kTransposed>
+  TANDEM_DEVICE SplitTile Load(int first_row, int step) const {
+    return {Rows::Load<kTransposed>(chunks, first_row, step),
+            Rows::Load<kTransposed>(chunks + kPlaneChunks, first_row, step)};
+  }
 };
 
 // And of one value head.
@@ -121,8 +124,8 @@ TANDEM_DEVICE void PrepareChunk(const DeltaOp& op, const DeltaScratch& scratch, 
     const float4 a = eight[0] * scale;
     const float4 b = eight[1] * scale;
     const SplitTile split = SplitTile::Of({a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w});
-    planes.chunks[KeyPlanes::At(is_query * kChunk + i, j)] = split.high;
-    planes.chunks[KeyPlanes::kPlaneChunks + KeyPlanes::At(is_query * kChunk + i, j)] = split.low;
+    planes.chunks[KeyPlanes::Rows::At(is_query * kChunk + i, j)] = split.high;
+    planes.chunks[KeyPlanes::kPlaneChunks + KeyPlanes::Rows::At(is_query * kChunk + i, j)] = split.low;
   }
   __syncthreads();
 #pragma unroll 1
@@ -227,24 +230,14 @@ struct StateTile {
     });
   }
 
-  static TANDEM_DEVICE SplitTile Load(const KeyPlanes& planes, int own, int step, int first_row,
-                                      bool transposed) {
-    const uint4* high =
-        planes.chunks + (own ^ 2 * step % 8) + (first_row * KeyPlanes::kRowChunks + step / 4 * 8);
-    const uint4* low = high + KeyPlanes::kPlaneChunks;
-    if (transposed) return {LoadMatrices<true>(high), LoadMatrices<true>(low)};
-    return {LoadMatrices<false>(high), LoadMatrices<false>(low)};
-  }
-
   // Takes a chunk, and leaves O' in `out`, times the rows' scales.
   TANDEM_DEVICE void Update(const KeyPlanes& planes, const LaneInputs& in, TokenTile& out) {
     TokenTile with_k = {};
-    const int by_token = KeyPlanes::At(LaneId() % 8 + LaneId() / 16 * 8, LaneId() / 8 % 2);
 #pragma unroll
     for (int step = 0; step < kMaxDim / 16; ++step) {
       const SplitTile state = SplitTile::Of(sums[2 * step], sums[2 * step + 1]);
-      MultiplySplit(with_k[0], with_k[1], state, Load(planes, by_token, step, 0, false));
-      MultiplySplit(out[0], out[1], state, Load(planes, by_token, step, kChunk, false));
+      MultiplySplit(with_k[0], with_k[1], state, planes.Load<false>(0, step));
+      MultiplySplit(out[0], out[1], state, planes.Load<false>(kChunk, step));
     }
     float largest[2] = {};
 #pragma unroll
@@ -267,12 +260,11 @@ struct StateTile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) steps[i / 4][i % 4] *= in.to_end[i / 4][i % 2];
     const SplitTile decayed = SplitTile::Of(steps[0], steps[1]);
-    const int by_dim = KeyPlanes::At(LaneId() % 16, LaneId() / 16);
 #pragma unroll
     for (int step = 0; step < kMaxDim / 16; ++step) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[2 * step + i / 4][i % 4] *= in.whole_decay * factors[i / 2 % 2];
-      MultiplySplit(sums[2 * step], sums[2 * step + 1], decayed, Load(planes, by_dim, step, 0, true));
+      MultiplySplit(sums[2 * step], sums[2 * step + 1], decayed, planes.Load<true>(0, step));
     }
   }
 };

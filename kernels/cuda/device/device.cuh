@@ -123,10 +123,18 @@ TANDEM_DEVICE float WarpSum(float value, int lanes = kWarp) {
 }
 
 TANDEM_DEVICE uint32_t WarpMax(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2)
     value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
+#endif
+}
+
+TANDEM_DEVICE float WarpLargest(float magnitude) {
+  return __uint_as_float(WarpMax(__float_as_uint(magnitude)));
 }
 
 // Sums kCount values over each set of kLanes lanes that lie kStride apart, halving the values that a lane
@@ -188,6 +196,10 @@ TANDEM_DEVICE float HalfBits(uint32_t bits) {
 TANDEM_DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 TANDEM_DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 TANDEM_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+TANDEM_DEVICE float Largest(float4 v) {
+  return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
 
 TANDEM_DEVICE float Dot(float4 a, float4 b, float sum = 0) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));

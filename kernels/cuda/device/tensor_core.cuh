@@ -60,7 +60,22 @@ TANDEM_DEVICE uint4 LoadMatrices([[maybe_unused]] const void* row) {
   return four;
 }
 
-// Such a matrix, transposed.
+// Rows of halves in shared memory, of kRowChunks times 16 bytes. Eight rows have a chunk in different banks.
+template <int kRowChunks>
+struct Swizzled {
+  static TANDEM_DEVICE int At(int row, int chunk) { return row * kRowChunks + (chunk ^ row % 8); }
+
+  // The 16 rows from `first_row` on, a multiple of eight, by the 16 columns of `step`: as two of a product's
+  // b, one for each eight rows or, if transposed, for each eight columns.
+  template <bool kTransposed>
+  static TANDEM_DEVICE uint4 Load(const uint4* rows, int first_row, int step) {
+    const int own = kTransposed ? At(LaneId() % 16, LaneId() / 16)
+                                : At(LaneId() % 8 + LaneId() / 16 * 8, LaneId() / 8 % 2);
+    return LoadMatrices<kTransposed>(rows + (own ^ 2 * step % 8) + (first_row * kRowChunks + step / 4 * 8));
+  }
+};
+
+// A matrix of 8 x 8, transposed.
 TANDEM_DEVICE uint32_t Transposed(uint32_t pair) {
   const int from = LaneId() % 4 * 8 + LaneId() / 8;
   return __byte_perm(__shfl_sync(kAllLanes, pair, from), __shfl_sync(kAllLanes, pair, from + 4),

@@ -259,7 +259,8 @@ std::vector<KernelCase> KernelCases() {
 
   // Each size has a kernel of its own on GPUs; the architectures differ in rotation, norms and gate.
   for (const DType kv : {DType::kF16, DType::kQ8_0, DType::kF32}) {
-    for (const auto& [head_dim, architecture] : {std::pair{64, "llama"}, {128, "qwen3"}, {256, "qwen35"}}) {
+    for (const auto& [head_dim, architecture] :
+         {std::pair{64, "llama"}, {128, "qwen3"}, {256, "qwen35"}, {512, "qwen3"}}) {
       TinyModel model = Smallest(architecture);
       model.width = model.ffn = 64;
       model.head_dim = head_dim;
