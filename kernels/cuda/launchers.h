@@ -53,14 +53,15 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
 
 struct Routing {
   int rows = 0, experts = 0, used = 0;
-  ExpertChoice* choices = nullptr;
-  const float* logits = nullptr;  // If set, the choices are made; else they are read.
+  const ExpertChoice* choices = nullptr;
+  ExpertChoice* made = nullptr;  // If set, the same: they are made here, from `logits`.
+  const float* logits = nullptr;
   const float* expert_scales = nullptr;
   int batch_tokens = 0;  // If above 0, the pairs are sorted into `order`, in batches of up to so many.
   ExpertOrder order = {};
 
   static Routing Of(const ExpertsUpOp& op, int rows) {
-    return {rows, op.gate.count, op.used, op.choices, op.router_logits, op.expert_scales};
+    return {rows, op.gate.count, op.used, op.choices, op.choices, op.router_logits, op.expert_scales};
   }
 };
 void LaunchChoose(Queue& queue, const Routing& routing, OpTimes* times);
@@ -96,6 +97,7 @@ struct TileProduct {
   ExpertOrder order = {};  // In batches of up to TileTokens.
   Factor factors[kMaxFactors] = {};
   int count = 0;
+  float* partials = nullptr;  // ProjectScratch's. With them, the columns of a single factor may be split.
 };
 int TileTokens(const Queue& queue, const TileProduct& product);
 void LaunchTiles(Queue& queue, const TileProduct& product);
@@ -110,6 +112,8 @@ struct RowAdjustment {
   const float* bias = nullptr;
 };
 void LaunchAdjust(Queue& queue, const RowAdjustment& change, int rows, int width, float* out);
+// Adds up the splits of a product of one factor.
+void LaunchAddSplits(Queue& queue, const TileProduct& product, int splits);
 void LaunchMix(Queue& queue, const ExpertsDownOp& op, const Step& step, const ExpertsDownScratch& scratch);
 
 // After the matvec of the experts' up; and before their down, which then adds to `out`.

@@ -16,6 +16,7 @@ inline constexpr int kSlabRows = 16;
 inline constexpr int kSlabCols = 256;
 // The matvec works in rounds: a block multiplies at most this many slabs before it adds their products up.
 inline constexpr int kRoundSlabs = 128;
+inline constexpr int kMaxStaged = 32;  // Slabs of its input in shared memory.
 
 inline constexpr int kMaxDeltaHeadDim = 128;
 inline constexpr int kMaxExperts = 1024;

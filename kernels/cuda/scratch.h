@@ -28,8 +28,18 @@ struct PreparedInput {
 };
 
 struct ProjectScratch {
+  static constexpr int kMaxSplits = 16;  // Of a matrix's columns, among the blocks of a product by tiles.
+
+  static size_t PartialFloats(const Matrix& matrix, int rows) {
+    return std::min(size_t{1} << 21, static_cast<size_t>(kMaxSplits) * rows * matrix.rows);
+  }
+
   ProjectScratch(Arena& arena, const ProjectOp& op, int rows)
       : input(arena, rows, op.targets[0].matrix.cols) {
+    size_t floats = 0;
+    for (int i = 0; i < op.target_count; ++i)
+      floats = std::max(floats, PartialFloats(op.targets[i].matrix, rows));
+    partials = arena.Take<float>(floats);
     size_t bytes = 0;
     for (int i = 0; i < op.target_count && rows > kMaxMatVecRows; ++i) {
       const Matrix& matrix = op.targets[i].matrix;
@@ -40,6 +50,7 @@ struct ProjectScratch {
     expanded = arena.Take<std::byte>(bytes);
   }
   PreparedInput input;
+  float* partials;  // [split][row][width], of a target that is multiplied alone.
   std::byte* expanded;
 };
 
@@ -101,7 +112,7 @@ struct DeltaScratch {
 struct AttentionScratch {
   static constexpr int kQueriesPerWarp = 8;
   // Keys are split only as long as the queries' partial results are no more than this.
-  static constexpr int MostPartials(int head_dim) { return head_dim <= 128 ? 1 << 15 : 1 << 14; }
+  static constexpr int MostPartials(int head_dim) { return (1 << 22) / RoundUp(head_dim, 128); }
 
   AttentionScratch(Arena& arena, const AttentionOp& op, size_t rows)
       : queries(arena.Take<float>(rows * op.heads * op.head_dim)),

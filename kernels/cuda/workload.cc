@@ -24,11 +24,8 @@ constexpr int kWriteRows = 200;   // For two tiles.
 constexpr int kStageSlab = 125;   // And as many again for a gate.
 constexpr int kChoose = 600;
 
-// Tiles. A warp takes two in float32. The counts for tensor cores are of the sm_90 code, for Q3_K.
+// Tiles. A warp takes two in float32.
 constexpr int kFloatTileToken = 8 * 17;  // For each eight columns, a load and 16 multiply-adds.
-constexpr int kHalfTileSlab = 380;
-constexpr int kHalfTileToken = 8;  // A product keeps the tensor cores busy for as long as so many take.
-constexpr int kHalfTileTokens = 48;
 
 // Attention on tensor cores, and the delta rule in chunks, as the instructions that would take as long.
 constexpr double kHalfAttendElement = 1.0 / 70;  // For a query, a key and a dimension.
@@ -63,15 +60,21 @@ class Workload {
   std::vector<KernelWork> kernels;
 
   void Add(const ProjectOp& op) {
+    if (const int spare = SpareRows(arithmetic_, step_.rows); spare > 0) {
+      for (const int rows : {step_.rows - spare, spare}) {
+        StepShape part = step_;
+        part.rows = rows;
+        for (const KernelWork& kernel : WorkloadOf(op, part, die_)) kernels.push_back(kernel);
+      }
+      return;
+    }
     const ProjectParts parts(arithmetic_, op, step_.rows);
     if (parts.matvec.target_count > 0) {
       std::vector<Factor> factors;
       for (int i = 0; i < parts.matvec.target_count; ++i) factors.push_back({parts.matvec.targets[i].matrix});
-      const int spare = SpareRows(step_.rows);
-      for (const int rows : {step_.rows - spare, spare}) {
-        if (rows > 0)
-          AddMatVec(rows, MatVecGroup(rows), op.input.kind, SlabCount(op.targets[0].matrix), factors);
-      }
+      const Matrix& first = parts.matvec.targets[0].matrix;
+      AddMatVec(MatVecGroup(step_.rows, MatVecUsesHalves(arithmetic_, first.type)), op.input.kind,
+                SlabCount(first), factors);
     }
     AddProducts(parts.floats);
     AddProducts(parts.halves);
@@ -87,7 +90,7 @@ class Workload {
       AddElementWise(3.0 * cols);
       return AddTiles(factors, UsesHalves(method));
     }
-    AddMatVec(step_.rows, 1, op.input.kind, CeilDiv(cols, kSlabCols), factors);
+    AddMatVec(1, op.input.kind, CeilDiv(cols, kSlabCols), factors);
     kernels.back().instructions += Blocks(step_.rows) * 2 * kChoose;
     if (op.gate_bias != nullptr) AddElementWise(6.0 * op.used * op.gate.rows);
   }
@@ -103,10 +106,10 @@ class Workload {
     const int routed_slabs = op.used * SlabCount(op.down);
     const int shared_slabs = SlabCount(op.shared_down);
     if (op.down.cols > 0 && op.shared_down.cols > 0 && op.down.type != op.shared_down.type) {
-      AddMatVec(step_.rows, 1, op.activation, routed_slabs, {factors[0]}, /*summed=*/true);
-      AddMatVec(step_.rows, 1, op.activation, shared_slabs, {factors[1]});
+      AddMatVec(1, op.activation, routed_slabs, {factors[0]}, /*summed=*/true);
+      AddMatVec(1, op.activation, shared_slabs, {factors[1]});
     } else {
-      AddMatVec(step_.rows, 1, op.activation, routed_slabs + shared_slabs, factors, /*summed=*/true);
+      AddMatVec(1, op.activation, routed_slabs + shared_slabs, factors, /*summed=*/true);
     }
   }
 
@@ -148,7 +151,7 @@ class Workload {
     kernels.push_back({0, 2 * rows_ * op.channels() * kFloat, chunks * op.channels() / 32 * kDeltaConvolve});
     const double state_rows = op.value_heads * op.head_dim;
     kernels.push_back({0, state_bytes + rows_ * row_bytes,
-                       die_.tensor_cores && step_.rows > kMaxBatchRows
+                       TakesChunkedDelta(arithmetic_, step_.rows)
                            ? state_rows / 16 * chunks * kDeltaTileChunk
                            : state_rows / 8 * (rows_ * kDeltaToken + chunks * kDeltaChunk)});
   }
@@ -170,20 +173,21 @@ class Workload {
   double Blocks(int groups) const { return std::max(die_.multiprocessors * kBlocksPerSm, 2 * groups); }
 
   // Each group of rows is taken to read its weights for itself. The products of `summed` factors make one
-  // result.
-  void AddMatVec(int rows, int group, Input::Kind kind, int input_slabs, const std::vector<Factor>& factors,
+  // result. On tensor cores, a group takes about as long as one row does in floats.
+  void AddMatVec(int group, Input::Kind kind, int input_slabs, const std::vector<Factor>& factors,
                  bool summed = false) {
-    const int groups = CeilDiv(rows, group);
+    const int groups = CeilDiv(step_.rows, group);
     const double blocks = Blocks(groups);
     const double staging = kStageSlab * (kind == Input::kPlain || kind == Input::kRmsNorm ? 1 : 2);
-    KernelWork product = {0, 2.0 * rows * input_slabs * kSlabCols * kFloat,
+    KernelWork product = {0, 2 * rows_ * input_slabs * kSlabCols * kFloat,
                           blocks * (kWarpsPerBlock * kEveryWarp + input_slabs * group * staging)};
     double results = 0;
     double slabs = 0;
     for (const auto& [matrix, used] : factors) {
       const double times = groups * std::max(used, 1);
       product.weight_bytes += times * Bytes(matrix);
-      const int per_slab = CountsOf(matrix.type).multiply[group / 2];
+      const int per_slab =
+          CountsOf(matrix.type).multiply[MatVecUsesHalves(arithmetic_, matrix.type) ? 0 : group / 2];
       product.instructions += times * Slabs(matrix) * (per_slab + kListItems / 32.0);
       results += times * matrix.rows_in_range();
       slabs += times * Slabs(matrix);
@@ -237,7 +241,7 @@ class Workload {
       const auto runs_of = [&, routed = used > 0](double size) {
         return routed ? std::max(chosen, (pairs + chosen * (size - 1) / 2) / size) : std::ceil(pairs / size);
       };
-      const double batches = runs_of(halves ? kHalfTileTokens : kFloatTileTokens);
+      const double batches = runs_of(halves ? kMostTileTokens : kFloatTileTokens);
       const TypeCounts counts = CountsOf(matrix.type);
       work.weight_bytes += batches * Bytes(matrix);
       work.other_bytes += pairs * (matrix.rows + matrix.cols) * kFloat;

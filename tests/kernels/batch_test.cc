@@ -94,9 +94,10 @@ class BatchTest : public OpTest {
 
   template <typename AnyOp>
   cuda::Method MethodOf(const AnyOp& op, int sequences) const {
-    if (!GetParam().cuda || !fast() || sequences <= 2) return cuda::Method::kMatVec;
+    if (!GetParam().cuda || !fast() || sequences <= cuda::kFewRows) return cuda::Method::kMatVec;
     const auto die = cuda::Arithmetic::Of(backend().info());
     if constexpr (std::is_same_v<AnyOp, ProjectOp>) {
+      if (cuda::ProjectParts(die, op, sequences).matvec.target_count > 0) return cuda::Method::kMatVec;
       return cuda::MethodFor(die, op.targets[0].matrix, sequences);
     } else {
       return cuda::MethodFor(die, op, sequences);

@@ -282,9 +282,18 @@ TEST_P(MatrixOpTest, ProjectManyRows) {
                  Batch::Prefill(rows));
 }
 
+// Few tiles of many columns, whose last split is short.
+TEST_P(MatrixOpTest, ProjectWithItsColumnsSplit) {
+  if (!GetParam().cuda) GTEST_SKIP() << "it is about how a GPU shares out the work";
+  for (const int rows : {8, 16, 18, 32, 49, 130}) {
+    const Weights& weights = RandomWeights(rows % 16 == 0 ? DType::kQ3_K : DType::kIQ4_XS, 270, 37 * 256);
+    CheckProject({{&weights}, Input::kSwiGlu, rows > 8, rows != 32}, Batch::Prefill(rows));
+  }
+}
+
 // Halves reach neither so high nor so low.
 TEST_P(MatrixOpTest, ProjectHugeAndTinyInputsSideBySide) {
-  for (const int rows : {4, 9, 390}) {
+  for (const int rows : {1, 5, 9, 70, 390}) {
     for (const bool accumulate : {false, true}) {
       const Weights& weights = RandomWeights(DType::kQ4_K, rows > 100 ? 1024 : 50, 256);
       CheckProject({{&weights}, Input::kPlain, accumulate, accumulate, 32, {1e6F, 1, 1e-7F, 3e4F, 0}},

@@ -203,6 +203,9 @@ TEST_P(RowRangeTest, LargeMatrices) {
       CheckProject({&RandomWeights(type, 50, 17408)}, Input::kSwiGlu, true, batch);
     }
   }
+  if (GetParam().cuda)
+    CheckProject({&RandomWeights(DType::kIQ4_NL, 300, 4352)}, Input::kPlain, true,
+                 Batch::Prefill(kMaxBatchRows));
   // A batch finishes the tall one's rows in its first kernel, and the other's in its second.
   CheckProject({&RandomWeights(DType::kQ3_K, 16400, 512), &RandomWeights(DType::kQ3_K, 40, 512)},
                Input::kRmsNorm, true, Batch::Decode(std::vector<int>(GetParam().cuda ? kMaxBatchRows : 2)));

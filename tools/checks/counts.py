@@ -107,7 +107,7 @@ def float_type(loop: list[Instruction]) -> str:
 
 def slab_lengths(kernels: list[Kernel], rows: int) -> list[tuple[str, int]]:
     """Packed types mark their loops. Those of the float types take a quarter of a slab in a turn."""
-    matvec = find(kernels, f"matvec::Kernel<{rows}>")
+    matvec = find(kernels, f"matvec::Kernel<{rows}, false>")
     found = [(loop.type, round(loop.per_weight * SLAB_WEIGHTS)) for loop in loops_of(matvec)]
     for loop in split_at_loops(matvec)[:-1]:
         if 4 * number_of("FFMA", loop) == rows * SLAB_WEIGHTS and not any(map(is_marker, loop)):
@@ -142,7 +142,7 @@ def attend_rows(kernels: list[Kernel]) -> dict[str, list[int]]:
     """Each of 8 queries and 4 keys takes a multiply-add for its score and one for its value."""
     return {
         str(dims): lengths(
-            find(kernels, f"attention::AttendInFloats<{CACHE}, {dims}>"), ("FFMA", 8 * 4 * 2 * dims)
+            find(kernels, f"attention::AttendInFloats<{CACHE}, {32 * dims}>"), ("FFMA", 8 * 4 * 2 * dims)
         )
         for dims in (2, 4, 8)
     }

@@ -8,8 +8,8 @@ from kepler_warps import Launch, count_issued
 from machine_code import ARCHITECTURE
 from sass import read_object
 
-KERNEL = "matvec::Kernel<1>"
-SYMBOL = "matvec6KernelILi1E"
+KERNEL = "matvec::Kernel<1, false>"
+SYMBOL = "matvec6KernelILi1ELb0E"
 TOLERANCE = 0.05
 
 

@@ -26,7 +26,7 @@ void LaunchRuns(Queue& queue, const DeltaOp& op, const Step& step, int starts) {
   Arena arena(step.scratch);
   const DeltaScratch scratch(arena, op, step.rows);
   const int channel_runs = op.key_heads + CeilDiv(op.value_heads * op.head_dim, kConvolveThreads);
-  const bool chunked = queue.arithmetic.tensor_cores && step.rows > kMaxBatchRows;
+  const bool chunked = TakesChunkedDelta(queue.arithmetic, step.rows);
   Launch(queue, chunked ? PrepareChunks : Convolve,
          {dim3(channel_runs, CeilDiv(step.rows, kChunk), starts), kConvolveThreads}, op, scratch,
          step.row_info);

@@ -9,6 +9,7 @@
 #include "kernels/cuda/device/uploader.h"
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/scratch.h"
+#include "kernels/row_slice.h"
 
 namespace tandem::cuda {
 namespace {
@@ -155,6 +156,14 @@ absl::Status Die::Run(const Op& op, const Step& step) {
 
 // Its matrices may differ in their methods, since F32 ones never round their input.
 absl::Status Die::Enqueue(const ProjectOp& op, const Step& step) {
+  if (const int spare = SpareRows(queue_.arithmetic, step.rows); spare > 0) {
+    Step part = step;
+    part.rows -= spare;
+    RETURN_IF_ERROR(Enqueue(op, part));
+    part.rows = spare;
+    part.times = nullptr;
+    return Enqueue(FromRow(op, step.rows - spare), part);
+  }
   const ProjectParts parts(queue_.arithmetic, op, step.rows);
   Step timed = step;  // Only the last part is.
   if (parts.floats.target_count + parts.halves.target_count > 0) timed.times = nullptr;

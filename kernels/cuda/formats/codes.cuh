@@ -28,6 +28,10 @@ TANDEM_DEVICE float Masked(uint32_t word, int bits, int index) {
 struct CodeBits {
   uint32_t word;
   int first;  // The code's lowest bit.
+
+  TANDEM_DEVICE CodeBits MovedTo(int bit) const {
+    return {first > bit ? word >> (first - bit) : word << (bit - first), bit};
+  }
 };
 
 // Evenly spaced levels: one AND per weight, and at most one shift per window.

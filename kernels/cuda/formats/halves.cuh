@@ -18,29 +18,44 @@ TANDEM_DEVICE uint4 PackEight(float4 low, float4 high) {
           PackHalves(low.w, high.w)};
 }
 
+// Eight columns of a row, from two lanes `distance` apart that hold four in each half of a slab. The first
+// lane gets those of the first half.
+struct Eight {
+  float4 low, high;
+
+  static TANDEM_DEVICE Eight Swapped(const float4 (&halves)[2], int distance) {
+    const bool second = (threadIdx.x & distance) != 0;
+    const float4 kept = second ? halves[1] : halves[0];
+    const float4 given = second ? halves[0] : halves[1];
+    const auto swap = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+    const float4 taken = {swap(given.x), swap(given.y), swap(given.z), swap(given.w)};
+    return {second ? taken : kept, second ? kept : taken};
+  }
+};
+
+// For each of two codes, the 16 bits that start with the byte in which it does.
+TANDEM_DEVICE uint32_t PairOfBytes(CodeBits low, CodeBits high) {
+  const auto two = [](int byte) { return byte | (byte % 4 < 3 ? byte + 1 : byte) << 4; };
+  return __byte_perm(low.word, high.word, two(low.first / 8) | two(4 + high.first / 8) << 8);
+}
+
 // Two codes less their zero, exactly. Each is masked where it lies in a half's fraction, under the exponent
 // that makes its lowest bit worth 1.
 template <int kBits, int kZero>
 TANDEM_DEVICE uint32_t CodePair(CodeBits low, CodeBits high) {
-  uint32_t bytes = 0;
   uint32_t mask = 0;
   uint32_t exponents = 0;
   uint32_t zeros = 0;
   const auto place = [&](CodeBits& code, int half) {
-    int bit = code.first % 8;
-    if (bit + kBits > 10) {
-      code.word >>= bit;
-      bit = 0;
-    }
-    const int byte = code.first / 8 + 4 * half;
-    bytes |= (byte | (byte % 4 < 3 ? byte + 1 : byte) << 4) << 8 * half;
+    if (code.first % 8 + kBits > 10) code = code.MovedTo(code.first / 8 * 8);
+    const int bit = code.first % 8;
     mask |= ((1U << kBits) - 1) << bit << 16 * half;
     exponents |= (25U - bit) << 10 << 16 * half;
     zeros |= static_cast<uint32_t>(kZero) << bit << 16 * half;
   };
   place(low, 0);
   place(high, 1);
-  return MaskedHalves(__byte_perm(low.word, high.word, bytes), mask, exponents, exponents | zeros);
+  return MaskedHalves(PairOfBytes(low, high), mask, exponents, exponents | zeros);
 }
 
 // Eight weights from `col` on of the lane's upper or lower row, times kHalfWeightFactor.

@@ -42,6 +42,7 @@ absl::Status RunGemm(Queue& queue, Blas& blas, const ProjectOp& op, const Step& 
   LaunchInputs(queue,
                {{{op.input, step.rows, op.targets[0].matrix.cols, scratch.input}}, halves, {}, step.times});
   TileProduct tiles = {halves, step.rows, op.accumulate, step.times};
+  tiles.partials = op.target_count == 1 ? scratch.partials : nullptr;
   for (int i = 0; i < op.target_count; ++i) {
     const ProjectOp::Target& target = op.targets[i];
     if (UsesBlas(MethodFor(queue.arithmetic, target.matrix, step.rows))) {
@@ -80,7 +81,7 @@ void LaunchGemm(Queue& queue, const ExpertsDownOp& op, const Step& step, bool ha
   TileProduct tiles = {halves, step.rows, /*accumulate=*/false, nullptr, op.used, scratch.order};
   Add(tiles, {shared_down, scratch.shared_hidden, scratch.shared});
   Add(tiles, {op.down, scratch.hidden, scratch.routed, /*bias=*/nullptr, /*pairs_per_input=*/1});
-  Routing routing = {step.rows, op.down.count, op.used, const_cast<ExpertChoice*>(op.choices)};
+  Routing routing = {step.rows, op.down.count, op.used, op.choices};
   routing.order = scratch.order;
   routing.batch_tokens = op.down.cols > 0 ? TileTokens(queue, tiles) : 0;
   const Input hidden = {op.activation, op.up, op.gate};

@@ -63,24 +63,14 @@ struct SlabValues {
     return own;
   }
 
-  TANDEM_DEVICE float Largest() const {
-    const auto of = [](float4 v) {
-      return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
-    };
-    return fmaxf(of(halves[0]), of(halves[1]));
-  }
+  TANDEM_DEVICE float Largest() const { return fmaxf(cuda::Largest(halves[0]), cuda::Largest(halves[1])); }
 
   template <bool kHalves>
   TANDEM_DEVICE void Store(void* values, size_t slab, float scale) const {
     if constexpr (kHalves) {
-      // Of two neighbours, the first takes their eight columns of the first half.
-      const bool second = LaneId() % 2 != 0;
-      const float4 kept = (second ? halves[1] : halves[0]) * scale;
-      const float4 given = (second ? halves[0] : halves[1]) * scale;
-      const auto swap = [](float value) { return __shfl_xor_sync(kAllLanes, value, 1); };
-      const float4 taken = {swap(given.x), swap(given.y), swap(given.z), swap(given.w)};
-      static_cast<uint4*>(values)[slab * kWarp + EightAt(LaneId() / 2 * 8 + (second ? kSlabCols / 2 : 0))] =
-          PackEight(second ? taken : kept, second ? kept : taken);
+      const Eight eight = Eight::Swapped(halves, 1);
+      static_cast<uint4*>(values)[slab * kWarp + EightAt(LaneId() / 2 * 8 + LaneId() % 2 * (kSlabCols / 2))] =
+          PackEight(eight.low * scale, eight.high * scale);
     } else {
       float4* out = static_cast<float4*>(values) + slab * 2 * kWarp + LaneId();
       out[0] = halves[0] * scale;
@@ -124,7 +114,7 @@ TANDEM_DEVICE void PrepareRows(const Job& job, const Part& part) {
     squares += values.Apply(input, head_weight);
     largest = fmaxf(largest, values.Largest());
   }
-  shares[WarpId()] = {WarpSum(squares), __uint_as_float(WarpMax(__float_as_uint(largest)))};
+  shares[WarpId()] = {WarpSum(squares), WarpLargest(largest)};
   __syncthreads();
   if (own_row >= rows) return;
   squares = 0;
@@ -163,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 2) PrepareInputs(const Job job) {
   }
   Begin(job);
 #pragma unroll 1
-  for (int row = WarpId(); job.routing.logits != nullptr && row < job.routing.rows; row += kWarps)
+  for (int row = WarpId(); job.routing.made != nullptr && row < job.routing.rows; row += kWarps)
     ChooseForRow(job.routing, row, job.quickly);
   SortPairs(job.routing);
 }
@@ -187,9 +177,9 @@ void LaunchInputs(Queue& queue, const Preparation& preparation) {
   Job job = {{}, preparation.routing, queue.dependent_launch, preparation.times};
   const bool sorts = job.routing.batch_tokens > 0;
   // The block that sorts can choose for a few rows too.
-  if (job.routing.logits != nullptr && (!sorts || job.routing.rows > kMaxBatchRows)) {
+  if (job.routing.made != nullptr && (!sorts || job.routing.rows > kMaxBatchRows)) {
     LaunchChoose(queue, job.routing, job.times);
-    job.routing.logits = nullptr;
+    job.routing.made = nullptr;
     job.times = nullptr;
   }
   int blocks = sorts ? 1 : 0;

@@ -12,7 +12,7 @@ TANDEM_DEVICE void ChooseForRow(const Routing& routing, int row, bool quickly) {
   const ExpertChoice choice =
       ChooseExperts(routing.logits + row * routing.experts, routing.experts, routing.used, quickly)
           .Weighted(routing.used, routing.expert_scales);
-  if (LaneId() < routing.used) routing.choices[row * routing.used + LaneId()] = choice;
+  if (LaneId() < routing.used) routing.made[row * routing.used + LaneId()] = choice;
 }
 
 // The sum over the block's earlier threads.

@@ -1,4 +1,4 @@
-// Passes over a product's results: before and after cuBLAS, and to mix experts.
+// Passes over a product's results: before and after cuBLAS, to add up splits, and to mix experts.
 #include "kernels/cuda/device/stopwatch.cuh"
 
 namespace tandem::cuda {
@@ -19,7 +19,27 @@ __global__ void __launch_bounds__(kThreads) Adjust(RowAdjustment change, int wid
     out[i] = fmaf(__ldcg(out + i), factor, change.bias != nullptr ? __ldg(change.bias + i) : 0);
 }
 
-// x is the row, y a run of columns.
+// Here and below, x is the row and y a run of columns.
+__global__ void __launch_bounds__(kThreads) AddSplits(TileProduct::Factor factor, bool accumulate,
+                                                      const float* partials, int splits, OpTimes* times) {
+  LetNextStart();
+  const size_t width = factor.matrix.rows;
+  const int col = factor.matrix.first_row + static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
+  const size_t at = blockIdx.x * width + col;
+  AwaitPrevious();
+  if (col >= min(factor.matrix.rows, factor.matrix.end_row)) return;
+  const float addend = accumulate ? __ldcg(factor.out + at) : 0;
+  float sum = factor.bias != nullptr ? factor.bias[col] : 0;
+  float terms[ProjectScratch::kMaxSplits];
+#pragma unroll
+  for (int i = 0; i < ProjectScratch::kMaxSplits; ++i)
+    terms[i] = i < splits ? __ldcg(partials + i * gridDim.x * width + at) : 0;
+#pragma unroll
+  for (const float term : terms) sum += term;
+  factor.out[at] = addend + sum;
+  NoteEnd(times);
+}
+
 __global__ void __launch_bounds__(kThreads)
     Mix(ExpertsDownOp op, const float* routed, const float* shared, OpTimes* times) {
   LetNextStart();
@@ -57,6 +77,13 @@ __global__ void __launch_bounds__(kThreads)
 
 void LaunchAdjust(Queue& queue, const RowAdjustment& change, int rows, int width, float* out) {
   Launch(queue, Adjust, {rows, kThreads}, change, width, out);
+}
+
+void LaunchAddSplits(Queue& queue, const TileProduct& product, int splits) {
+  const TileProduct::Factor& factor = product.factors[0];
+  if (factor.matrix.rows_in_range() == 0) return;
+  Launch(queue, AddSplits, {dim3(product.rows, CeilDiv(factor.matrix.rows_in_range(), kThreads)), kThreads},
+         factor, product.accumulate, product.partials, splits, product.times);
 }
 
 void LaunchMix(Queue& queue, const ExpertsDownOp& op, const Step& step, const ExpertsDownScratch& scratch) {

@@ -168,6 +168,6 @@ struct HalfUnit {
 // For few tokens, where memory is the limit and many warps keep it busy; and for many.
 template <int kTokens>
 using NarrowUnit = HalfUnit<1, kTokens>;
-using WideUnit = HalfUnit<2, 48>;
+using WideUnit = HalfUnit<2, kMostTileTokens>;
 
 }  // namespace tandem::cuda

@@ -33,6 +33,24 @@ struct Sharing {
   int warps;  // Of all blocks that have work, if all of each matrix is computed.
 };
 
+// Every block reads all the inputs of its columns. With few tiles and many inputs, those reads would take
+// longer than a launch that adds up splits. `warps` would take the product unshared.
+template <typename Unit>
+int SplitSlabs(const Queue& queue, const TileProduct& product, const Part& part, int warps) {
+  constexpr int kLeastSplitInputs = 128;  // Slabs, of all rows.
+  constexpr int kRowsPerSplitSlab = 32;   // A shorter split costs more to write and add than to multiply.
+  const Matrix& matrix = part.factor.matrix;
+  const int slabs = SlabCount(matrix);
+  if (!Unit::kHalves || product.partials == nullptr || part.slab_bytes == 0 ||
+      slabs * product.rows < kLeastSplitInputs)
+    return slabs;
+  const int resident = queue.sms * Unit::kMaxWarps * tiles::HalfBlocksPerSm<Unit>();
+  const size_t room = ProjectScratch::PartialFloats(matrix, product.rows) / product.rows / matrix.rows;
+  const int splits =
+      std::min({resident / warps, static_cast<int>(room), kRowsPerSplitSlab * slabs / product.rows});
+  return splits >= 3 ? CeilDiv(slabs, splits) : slabs;
+}
+
 // The order of a row's sum follows from this, so it must not depend on a matrix's range of rows.
 template <typename Unit>
 Sharing Share(const Queue& queue, const TileProduct& product) {
@@ -56,14 +74,19 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
       part.tokens = std::min(part.tokens, EvenBatch(product.rows, most_tokens));
       busy_batches = part.batches = CeilDiv(product.rows, part.tokens);
     }
-    sharing.warps += warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
+    warps[i] = busy_batches * CeilDiv(TileCount(matrix), Unit::kTiles);
+    part.split_slabs = SplitSlabs<Unit>(queue, product, part, warps[i]);
+    part.splits = CeilDiv(SlabCount(matrix), part.split_slabs);
+    sharing.warps += warps[i] *= part.splits;
   }
   const int wanted = queue.sms * (Unit::kTiles == 1 ? 20 : 12);
   const int unshared = sharing.warps;
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
     const int most =
-        std::min({Unit::kMaxWarps, SlabCount(part.factor.matrix), MostEntries<Unit>(queue) / part.tokens});
+        part.splits > 1
+            ? 1
+            : std::min({Unit::kMaxWarps, part.split_slabs, MostEntries<Unit>(queue) / part.tokens});
     while (2 << part.way_shift <= most && unshared << part.way_shift < wanted) ++part.way_shift;
     sharing.warps += (warps[i] << part.way_shift) - warps[i];
     sharing.job.entries = std::max(sharing.job.entries, part.tokens << part.way_shift);
@@ -74,7 +97,7 @@ Sharing Share(const Queue& queue, const TileProduct& product) {
   // A block of a narrow matrix is short, and needs its inputs only once for any number of tiles.
   for (int i = 0; i < product.count; ++i) {
     Part& part = sharing.job.parts[i];
-    const int slabs = SlabCount(part.factor.matrix);
+    const int slabs = part.split_slabs;
     part.passes = 1;
     while (part.way_shift == 0 && slabs <= sharing.job.entries / part.tokens * Unit::kStages &&
            2 * part.passes * slabs <= kMostPassSlabs && sharing.warps >= 4 * part.passes * wanted &&
@@ -105,7 +128,7 @@ void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
     part.first_block = blocks;
     part.runs =
         CeilDiv(matrix.rows_in_range(), kSlabRows * Unit::kTiles * part.passes * (warps >> part.way_shift));
-    blocks += part.runs * part.batches;
+    blocks += part.runs * part.batches * part.splits;
     if (part.way_shift > 0)
       bytes = std::max(bytes, warps * kWarp * Unit::kResults * static_cast<int>(sizeof(float)));
   }
@@ -114,16 +137,9 @@ void LaunchParts(Queue& queue, const Job& whole, HasFormat has_format) {
            job);
 }
 
-template <typename Unit>
-void LaunchAtOnce(Queue& queue, const TileProduct& product) {
-  LaunchParts<tiles::AnyFormat, Unit>(queue, Share<Unit>(queue, product).job,
-                                      [](DType /*type*/) { return true; });
-}
-
 // These units need all the registers that they can get, so each type has a kernel of its own.
 template <typename Unit>
-void LaunchByType(Queue& queue, const TileProduct& product) {
-  const Job job = Share<Unit>(queue, product).job;
+void LaunchByType(Queue& queue, const TileProduct& product, const Job& job) {
   for (int i = 0; i < product.count; ++i) {
     const DType type = product.factors[i].matrix.type;
     const auto same = [&](const TileProduct::Factor& factor) { return factor.matrix.type == type; };
@@ -134,6 +150,23 @@ void LaunchByType(Queue& queue, const TileProduct& product) {
         LaunchParts<Format, Unit>(queue, job, [&](DType other) { return other == type; });
     });
   }
+}
+
+template <typename Unit>
+void LaunchUnit(Queue& queue, const TileProduct& product) {
+  Job job = Share<Unit>(queue, product).job;
+  const int splits = job.parts[0].splits;
+  if (splits > 1) {
+    job.parts[0].factor.out = product.partials;
+    job.parts[0].factor.bias = nullptr;
+    job.accumulate = false;
+  }
+  if constexpr (Unit::kTiles == 1) {
+    LaunchParts<tiles::AnyFormat, Unit>(queue, job, [](DType /*type*/) { return true; });
+  } else {
+    LaunchByType<Unit>(queue, product, job);
+  }
+  if (splits > 1) LaunchAddSplits(queue, product, splits);
 }
 
 }  // namespace
@@ -147,19 +180,23 @@ int TileTokens(const Queue& queue, const TileProduct& product) {
       usual = std::min(product.rows, 2 * product.rows * product.used / factor.matrix.count);
   }
   if (usual <= kLeastTileTokens) return kLeastTileTokens;
-  const bool wide = usual > 16 && Share<WideUnit>(queue, product).warps >= 8 * queue.sms;
-  return wide ? MostTokens<WideUnit>(queue) : 16;
+  if (usual <= 16) return 16;
+  const bool wide =
+      (usual > 32 || product.used > 0) && Share<WideUnit>(queue, product).warps >= 8 * queue.sms;
+  return wide ? MostTokens<WideUnit>(queue) : 32;
 }
 
 void LaunchTiles(Queue& queue, const TileProduct& product) {
-  if (!product.halves) return LaunchByType<FloatUnit>(queue, product);
+  if (!product.halves) return LaunchUnit<FloatUnit>(queue, product);
   switch (TileTokens(queue, product)) {
     case kLeastTileTokens:
-      return LaunchAtOnce<NarrowUnit<kLeastTileTokens>>(queue, product);
+      return LaunchUnit<NarrowUnit<kLeastTileTokens>>(queue, product);
     case 16:
-      return LaunchAtOnce<NarrowUnit<16>>(queue, product);
+      return LaunchUnit<NarrowUnit<16>>(queue, product);
+    case 32:
+      return LaunchUnit<NarrowUnit<32>>(queue, product);
     default:
-      return LaunchByType<WideUnit>(queue, product);
+      return LaunchUnit<WideUnit>(queue, product);
   }
 }
 

@@ -2,7 +2,8 @@
 // tokens that chose it.
 //
 // Work:    a block takes a batch and a run of tiles. Where tiles are too few to fill the die, several warps
-//          share one and take its slabs in turn.
+//          share one and take its slabs in turn; or, if its inputs are many, several blocks split its
+//          columns.
 // Traffic: weights are unpacked in registers, once per batch, and never written out.
 // Order:   a token's sums do not depend on the other tokens, or on its place among them.
 #pragma once
@@ -20,8 +21,9 @@ struct Part {
   int slab_bytes;  // 0 for the float types, whose slabs do not lie in one piece.
   int first_block;
   int runs, batches;
-  int tokens;     // The most in a batch.
-  int way_shift;  // The logarithm of the number of warps that share a tile: its ways.
+  int splits, split_slabs;  // Each split of the columns has results of its own, after those before.
+  int tokens;               // The most in a batch.
+  int way_shift;            // The logarithm of the number of warps that share a tile: its ways.
   int passes;  // A warp takes so many times Unit::kTiles. Above 1 only with one way, and all inputs staged.
 };
 
@@ -46,6 +48,7 @@ struct Batch {
   const std::byte* weights;
   const float* bias;
   int end_row;
+  int pitch;  // Slabs, from tile to tile.
   bool accumulate;
 };
 
@@ -68,10 +71,10 @@ struct TileReader {
   int tile_bytes;
   int lane;
 
-  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane,
+  TANDEM_DEVICE TileReader(const std::byte* weights, int pitch, const Work& work, int slab, int lane,
                            const uint32_t* table)
-      : next(weights + static_cast<size_t>(work.tile * work.slabs + slab) * kBytes),
-        tile_bytes(work.tile + 1 < work.end_tile ? work.slabs * kBytes : 0),
+      : next(weights + static_cast<size_t>(work.tile * pitch + slab) * kBytes),
+        tile_bytes(work.tile + 1 < work.end_tile ? pitch * kBytes : 0),
         lane(lane) {
     for (Format& held : slabs) held.table = table;
   }
@@ -92,11 +95,11 @@ template <typename Type, int kTiles>
 struct TileReader<Plain<Type>, kTiles> {
   Plain<Type> slabs[kTiles];
 
-  TANDEM_DEVICE TileReader(const std::byte* weights, const Work& work, int slab, int lane,
+  TANDEM_DEVICE TileReader(const std::byte* weights, int pitch, const Work& work, int slab, int lane,
                            const uint32_t* /*table*/) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      slabs[i].Load(weights, min(work.tile + i, work.end_tile - 1), slab, work.slabs, lane);
+      slabs[i].Load(weights, min(work.tile + i, work.end_tile - 1), slab, pitch, lane);
   }
   TANDEM_DEVICE void Skip(int count) {
     for (Plain<Type>& slab : slabs) slab.upper += count * (kSlabCols / 4);
@@ -184,7 +187,7 @@ TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& ba
   uint4* const own = staged + way * Unit::kStages * stage_chunks;
   if (Unit::kStages > 1 && stages) StageSpan<Unit>(work, batch, way, own);
   const int own_slabs = work.tile < work.end_tile ? work.slabs : 0;
-  TileReader<Format, Unit::kTiles> reader(batch.weights, work, way, Unit::Lane(), table);
+  TileReader<Format, Unit::kTiles> reader(batch.weights, batch.pitch, work, way, Unit::Lane(), table);
 #pragma unroll 1
   for (int slab = way, at = 0; slab - way < work.slabs; slab += ways, reader.Skip(ways)) {
     reader.Load(slab < own_slabs ? nullptr : batch.weights);
@@ -206,13 +209,19 @@ TANDEM_DEVICE void MultiplyPass(const Work& work, const Batch<Unit::kTokens>& ba
 
 struct AnyFormat {};  // The kernel looks at each part's type.
 
-// As many as leave each thread the registers for its slabs and its sums.
+// As many as leave each thread the registers for its slabs and its sums: usually on tensor cores, and for a
+// type.
+template <typename Unit>
+constexpr int HalfBlocksPerSm() {
+  return Unit::kTokens <= 16 ? 3 : 2;
+}
+
 template <typename Format, typename Unit>
 constexpr int BlocksPerSm() {
   if constexpr (!Unit::kHalves) {
     return 3 * (HalfSmBlocks() - 1);
   } else if constexpr (std::is_same_v<Format, AnyFormat>) {
-    return 3;
+    return HalfBlocksPerSm<Unit>();
   } else if constexpr (Format::kQuantized) {
     return Format::Source::kWords * Unit::kTiles <= 32 ? 2 : 1;
   } else {
@@ -249,7 +258,10 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
   const int member = static_cast<int>(blockIdx.x) - part.first_block;
   const int minor = routed ? part.runs : part.batches;
   const int major = SmallQuotient(member, minor);
-  const int run = routed ? member - major * minor : major;
+  const int split = routed ? 0 : SmallQuotient(major, part.runs);
+  const int run = routed ? member - major * minor : major - split * part.runs;
+  const int pitch = SlabCount(matrix);
+  const int first_slab = split * part.split_slabs;
   const int index = routed ? major : member - major * minor;
   const int end_row = min(matrix.rows, matrix.end_row);
   const int first_tile =
@@ -272,32 +284,33 @@ TANDEM_DEVICE void RunBlock(const Job& job) {
   Work work = {first_tile,
                end_tile,
                part.way_shift,
-               SlabCount(matrix),
+               min(part.split_slabs, pitch - first_slab),
                tokens,
                Uniform(SmallQuotient(job.entries >> part.way_shift, tokens)),
                job.rounds_ahead << part.way_shift};
-  const std::byte* weights = matrix.data + own.expert * part.expert_bytes;
+  const std::byte* weights = matrix.data + own.expert * part.expert_bytes + first_slab * part.slab_bytes;
   // A tile's slabs follow each other, so its first way asks for what the loop does not.
   const auto prefetch = [&](const std::byte* weights, int tile) {
     const bool asks = Unit::kHalves && part.slab_bytes > 0 && work.Way() == 0;
 #pragma unroll
     for (int i = tile; i < tile + Unit::kTiles; ++i) {
       if (asks && i < end_tile)
-        WarpPrefetchToL2(weights + static_cast<size_t>(i * work.slabs) * part.slab_bytes,
+        WarpPrefetchToL2(weights + static_cast<size_t>(i * pitch) * part.slab_bytes,
                          min(work.ahead, work.slabs) * part.slab_bytes);
     }
   };
   prefetch(weights, first_tile);
   const int input = routed ? SmallQuotient(output, factor.pairs_per_input) : output;
   if (token < tokens) {
-    batch.outs[token] = factor.out + static_cast<size_t>(output) * matrix.rows;
-    batch.inputs[token] = input * work.slabs * Unit::kChunks;
+    batch.outs[token] = factor.out + static_cast<size_t>(split * job.rows + output) * matrix.rows;
+    batch.inputs[token] = (input * pitch + first_slab) * Unit::kChunks;
   }
   if (token == 0) {
     batch.input = static_cast<const uint4*>(factor.input.values);
     batch.weights = weights;
     batch.bias = factor.bias != nullptr ? factor.bias + own.expert * matrix.rows : nullptr;
     batch.end_row = end_row;
+    batch.pitch = pitch;
     batch.accumulate = job.accumulate;
   }
   __syncthreads();

@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/row_slice.h"
-
 namespace tandem::cuda {
 namespace {
 
@@ -15,7 +13,19 @@ using matvec::Team;
 
 int TileRows(DType type) { return IsQuantized(type) ? kSlabRows : matvec::kPlainRows; }
 
-Team TeamFor(DType type, int first_tile) {
+template <typename Format, typename Inputs>
+void SetFactors(Team& team) {
+  const auto unshift = [](int col) {
+    return std::ldexp(1.0F, Inputs::kInputExponent - Inputs::template Place<Format>(col));
+  };
+  constexpr int kProductExponent = Inputs::kInputExponent - Inputs::kDenormalExponent;
+  team.unshift[0] = {unshift(0), unshift(1), unshift(2), unshift(3)};
+  team.unshift[1] = {unshift(4), unshift(5), unshift(6), unshift(7)};
+  team.result_factor = std::ldexp(Format::Side::kUnit, -kProductExponent);
+  team.sum_factor = std::ldexp(Format::kZero != 0 ? -Format::kZero : 1.0F, kProductExponent);
+}
+
+Team TeamFor(const Queue& queue, DType type, int first_tile) {
   Team team = {};
   team.first_tile = first_tile;
   team.type = type;
@@ -26,16 +36,9 @@ Team TeamFor(DType type, int first_tile) {
   WithFormat(type, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
     if constexpr (Format::kQuantized) {
-      // Activations are scaled up, and sums down again, to keep products of denormal codes in the normal
-      // range.
-      constexpr int kInputExponent = 100;
-      const auto unshift = [](int col) {
-        return std::ldexp(1.0F, kInputExponent - col % Format::kWindow * Format::kStepBits);
-      };
-      team.unshift[0] = {unshift(0), unshift(1), unshift(2), unshift(3)};
-      team.unshift[1] = {unshift(4), unshift(5), unshift(6), unshift(7)};
-      team.result_factor = std::ldexp(Format::Side::kUnit, 149 - kInputExponent);
-      team.sum_factor = std::ldexp(Format::kZero != 0 ? -Format::kZero : 1.0F, kInputExponent - 149);
+      team.halves = MatVecUsesHalves(queue.arithmetic, type);
+      team.halves ? SetFactors<Format, matvec::HalfInputs<1>>(team)
+                  : SetFactors<Format, matvec::FloatInputs<1>>(team);
       team.quantized = true;
       team.has_table = Format::kTableWords > 0;
     }
@@ -57,7 +60,7 @@ Part PartFor(const Matrix& matrix, int used, float* out) {
   return part;
 }
 
-void Stack(Job& job, const Matrix& matrix, int used, const float* bias, float* out) {
+void Stack(const Queue& queue, Job& job, const Matrix& matrix, int used, const float* bias, float* out) {
   if (matrix.rows_in_range() == 0) return;
   Team* team = job.team_count > 0 ? &job.teams[job.team_count - 1] : nullptr;
   Part& part = job.parts[job.part_count++] = PartFor(matrix, used, out);
@@ -67,7 +70,7 @@ void Stack(Job& job, const Matrix& matrix, int used, const float* bias, float* o
   part.span = CeilDiv(matrix.rows_in_range(), TileRows(matrix.type));
   part.first = team != nullptr ? team->first_tile + team->tiles : 0;
   if (team == nullptr || team->type != matrix.type)
-    team = &(job.teams[job.team_count++] = TeamFor(matrix.type, part.first));
+    team = &(job.teams[job.team_count++] = TeamFor(queue, matrix.type, part.first));
   team->tiles += part.copies * part.span;
 }
 
@@ -102,9 +105,15 @@ constexpr BlockShape kShapes[kOverlappedMatVecShapes] = {{512, 1}, {512, 2}, {51
 
 // Where kernels overlap, all but the longest leave registers for the next, which meanwhile finds and fetches
 // its weights. The shortest have a warp for every slab.
-Tuning RuleOfThumb(const Queue& queue, const Job& job, int tiles) {
-  const int slabs_per_sm = CeilDiv(tiles, queue.sms) * job.slabs;
-  if (!queue.dependent_launch || slabs_per_sm > 64) return {3, false};
+Tuning RuleOfThumb(const Queue& queue, const Job& job, int tiles, int group, bool lean) {
+  const int slabs_per_sm = CeilDiv(tiles, queue.sms) * job.slabs * (lean ? group : 1);
+  const bool is_long = !queue.dependent_launch || slabs_per_sm > 64;
+  // Floats for a group leave registers for 768 threads. Of two short blocks that fit, both often land on one
+  // multiprocessor, and each stages the whole input.
+  if (group > 1 && is_long && !lean) return {6, false};
+  if (group > 1 && queue.dependent_launch && slabs_per_sm > 12)
+    return {is_long && slabs_per_sm > 8 * job.slabs ? 3 : 9, false};
+  if (is_long) return {3, false};
   if (slabs_per_sm > 20) return {6, false};
   return {slabs_per_sm <= 12 ? 7 : (slabs_per_sm <= 18 ? 8 : 9), !job.side_by_side};
 }
@@ -122,26 +131,43 @@ int BlocksOfGroup(const Job& job, int resident, int groups) {
   constexpr int kMostWaves = 8;
   for (int waves = 1; waves < kMostWaves && groups > 1; ++waves) {
     const int blocks = waves * resident / groups;
-    if (blocks >= 2 * job.team_count && 100 * blocks * groups >= 97 * waves * resident) return blocks;
+    if (blocks >= 2 * job.team_count && 100 * blocks * groups >= 95 * waves * resident) return blocks;
   }
   return std::max(1, (groups > 1 ? kMostWaves : 1) * resident / groups);
 }
 
+auto KernelFor(int group, bool halves) {
+  static_assert(kMaxHalfGroup == 2 && kMaxMatVecGroup == 4);
+  if (halves) return group == 1 ? matvec::Kernel<1, true> : matvec::Kernel<2, true>;
+  return group == 1 ? matvec::Kernel<1, false>
+                    : (group == 2 ? matvec::Kernel<2, false> : matvec::Kernel<4, false>);
+}
+
+int GroupFor(const Queue& queue, const Job& job, int tiles) {
+  const bool halves =
+      std::any_of(job.teams, job.teams + job.team_count, [](const Team& team) { return team.halves; });
+  int group = job.used > 0 ? 1 : MatVecGroup(job.rows, halves);
+  // A small matrix, such as a router, leaves room on a large die for more groups.
+  while (group > 1 && tiles * CeilDiv(job.rows, group / 2) <= (halves ? 1 : 2) * queue.sms) group /= 2;
+  return group;
+}
+
 void LaunchBlocks(Queue& queue, Job& job, int tiles) {
-  const int group = job.used > 0 ? 1 : MatVecGroup(job.rows);
+  const int group = GroupFor(queue, job, tiles);
   const int groups = CeilDiv(job.rows, group);
-  Tuning tuning = queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups);
-  // A group's registers leave room for 768 threads. Of two blocks that fit, both often land on one
-  // multiprocessor.
-  if (queue.tuning.shape == 0 && group > 1 && tuning.shape != 7) tuning = {tuning.shape == 3 ? 6 : 9, false};
+  // Also for types that stay in floats: a layer that keeps to one kernel finds its code in the cache.
+  const bool halves = queue.arithmetic.tensor_cores && group <= kMaxHalfGroup;
+  const bool lean = matvec::IsLean(group, halves);
+  const Tuning tuning =
+      queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups, group, lean);
   BlockShape shape = kShapes[tuning.shape - 1];
-  if (group > 1 && !queue.dependent_launch) shape.threads = std::min(shape.threads, matvec::kOldGroupThreads);
+  if (!lean && !queue.dependent_launch) shape.threads = std::min(shape.threads, matvec::kOldGroupThreads);
   job.early = tuning.early;
-  job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs * group, matvec::kMaxStaged)) : 1;
+  job.window_slabs = job.slabs > 0 ? CeilDiv(job.slabs, CeilDiv(job.slabs * group, kMaxStaged)) : 1;
   job.round_tiles = kRoundSlabs / group / job.window_slabs;
   job.loading_warps = LoadingWarps(job, shape.threads / kWarp, group);
-  const size_t shared_bytes = sizeof(float) * kSlabPitch * job.window_slabs * group;
-  const auto kernel = group == 1 ? matvec::Kernel<1> : (group == 2 ? matvec::Kernel<2> : matvec::Kernel<4>);
+  const size_t shared_bytes = size_t{matvec::kStagedBytes} * job.window_slabs * group;
+  const auto kernel = KernelFor(group, halves);
 
   // One row's blocks are all resident at once, so one that waits for another die holds up none of its own.
   int per_sm = 0;
@@ -180,19 +206,11 @@ Job JobFor(const Step& step, int barrier, const Mailbox& mailbox) {
 }  // namespace
 
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox) {
-  if (const int spare = SpareRows(step.rows); spare > 0 && !queue.dependent_launch) {
-    Step part = step;
-    part.rows -= spare;
-    LaunchMatVec(queue, op, part, mailbox);
-    part.rows = spare;
-    part.times = nullptr;
-    return LaunchMatVec(queue, FromRow(op, step.rows - spare), part, mailbox);
-  }
   Job job = JobFor(step, op.barrier, mailbox);
   job.input = op.input;
   job.accumulate = op.accumulate;
   for (int i = 0; i < op.target_count; ++i)
-    Stack(job, op.targets[i].matrix, 0, op.targets[i].bias, op.targets[i].out);
+    Stack(queue, job, op.targets[i].matrix, 0, op.targets[i].bias, op.targets[i].out);
   const Matrix& first = op.targets[0].matrix;
   const bool may_route = step.rows == 1 && !IsQuantized(first.type) && first.rows <= kHints &&
                          first.rows > 0 && first.rows_in_range() == first.rows;
@@ -210,10 +228,10 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   job.experts = op.gate.count;
   job.used = op.used;
   job.choices = op.choices;
-  Stack(job, op.gate, op.used, nullptr, op.gate_out);
-  Stack(job, op.up, op.used, nullptr, op.up_out);
-  Stack(job, op.shared_gate, 0, nullptr, op.shared_gate_out);
-  Stack(job, op.shared_up, 0, nullptr, op.shared_up_out);
+  Stack(queue, job, op.gate, op.used, nullptr, op.gate_out);
+  Stack(queue, job, op.up, op.used, nullptr, op.up_out);
+  Stack(queue, job, op.shared_gate, 0, nullptr, op.shared_gate_out);
+  Stack(queue, job, op.shared_up, 0, nullptr, op.shared_up_out);
   if (job.part_count == 0) LaunchChoose(queue, Routing::Of(op, step.rows), step.times);
   LaunchJob(queue, job, 0, job.parts[0].slabs);
   if (op.gate_bias != nullptr || op.up_bias != nullptr) LaunchBiases(queue, op, step.rows);
@@ -241,7 +259,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
   shared.gate = op.shared_gate;
 
   const auto launch = [&](DType type, int first, int slabs) {
-    job.teams[0] = TeamFor(type, op.down.first_row / TileRows(type));
+    job.teams[0] = TeamFor(queue, type, op.down.first_row / TileRows(type));
     job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
     LaunchJob(queue, job, first, slabs);

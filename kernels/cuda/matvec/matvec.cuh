@@ -18,8 +18,8 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxThreads = 512;
 #endif
 
-// Several rows need more registers: 80, and on a K80 all that they like. Code for Maxwell and Pascal has only
-// 32 K for a block.
+// Several rows in floats need more registers: 80, and on a K80 all that they like. Code for Maxwell and
+// Pascal has only 32 K for a block.
 constexpr int kOldGroupThreads = 384;  // The most, where kernels do not overlap.
 #if __CUDA_ARCH__ == 370
 constexpr int kGroupThreads = 512, kGroupBlocks = 2;
@@ -28,11 +28,15 @@ constexpr int kGroupThreads = kOldGroupThreads, kGroupBlocks = 2;
 #else
 constexpr int kGroupThreads = 768, kGroupBlocks = 1;
 #endif
-constexpr int MaxThreads(int group) { return group == 1 ? kMaxThreads : kGroupThreads; }
-constexpr int MinBlocks(int group) { return group == 1 ? HalfSmBlocks() * 512 / kMaxThreads : kGroupBlocks; }
+constexpr bool IsLean(int group, bool halves) { return group == 1 || halves; }
+constexpr int MaxThreads(bool lean) { return lean ? kMaxThreads : kGroupThreads; }
+constexpr int MinBlocks(bool lean) { return lean ? HalfSmBlocks() * 512 / kMaxThreads : kGroupBlocks; }
 
-template <int kGroup>
-__global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(const Job job) {
+// With kHalves, the types that suit them go to the tensor cores.
+template <int kGroup, bool kHalves>
+__global__ void __launch_bounds__(MaxThreads(IsLean(kGroup, kHalves)), MinBlocks(IsLean(kGroup, kHalves)))
+    Kernel(const Job job) {
+  if (kHalves && !kHasTensorCores) return;
   using Output = matvec::Output<kGroup>;
   extern __shared__ float4 staged[];
   __shared__ Shared shared;
@@ -87,7 +91,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     }
   }
   typename Output::Floats fetched = {};
-  block().Stage(shared.round, /*all_wait=*/is_told || job.accumulate, [&] {
+  block().template Stage<kHalves>(shared.round, /*all_wait=*/is_told || job.accumulate, [&] {
     if (chooses) return;
     const auto here = block();
     if (is_told) expert = here.ReadChoice();
@@ -114,7 +118,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     if (warp < count) {
       const Work work = {shared.items, count, block().staged, shared.table, shared.sums, loads_first};
       WithFormat(static_cast<DType>(Uniform(static_cast<int>(shared.team.type))),
-                 [&](auto format) { MultiplyItems<kGroup>(format, work); });
+                 [&](auto format) { MultiplyItems<kGroup, kHalves>(format, work); });
     }
     if (Uniform(Seat().warp < shared.round.done_warps ? 1 : 0) != 0) return AwaitSums();
     const Round round = shared.round;
@@ -130,7 +134,7 @@ __global__ void __launch_bounds__(MaxThreads(kGroup), MinBlocks(kGroup)) Kernel(
     if (threadIdx.x == 0) shared.round = next;
     __syncthreads();
     if (round.ends_run) output = Output(block(), next.run, Output::Fetch(block(), next.run));
-    if (restages) block().Stage(next, /*all_wait=*/false, [] {});
+    if (restages) block().template Stage<kHalves>(next, /*all_wait=*/false, [] {});
     items = next.items();
   }
 }

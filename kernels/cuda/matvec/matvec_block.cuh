@@ -95,7 +95,7 @@ struct Shared {
   int32_t chosen[kWarp];
   uint32_t table[kMaxTableWords];
 };
-static_assert(sizeof(Shared) + sizeof(float) * kMaxStaged * kSlabPitch <= 48 << 10);
+static_assert(sizeof(Shared) + kMaxStaged * kStagedBytes <= 48 << 10);
 
 // A thread's item, short of its expert.
 struct Draft {
@@ -136,7 +136,6 @@ struct Block {
     const int slab_stride = team.quantized ? kSlabRows * team.row_bytes : team.row_bytes;
     const std::byte* weights =
         part.data + static_cast<size_t>(tile << team.tile_shift) * row_pitch + slab * slab_stride;
-    constexpr int kStagedBytes = kSlabPitch * sizeof(float);
     // A tile's slabs follow each other in memory, as far as its part reaches.
     const bool prefetches =
         job.overlaps && seat.thread < kRoundSlabs / 2 && (slab == 0 || slab_in_window == 0);
@@ -195,7 +194,7 @@ struct Block {
 
   // A warp takes a listed source. The last warps stage most, since the first multiply most. Those that stage,
   // and the last in any case, wait for the previous kernel and call `meanwhile`, with their loads under way.
-  template <typename Meanwhile>
+  template <bool kHalves, typename Meanwhile>
   TANDEM_DEVICE void Stage(const Round& round, bool all_wait, Meanwhile meanwhile) const {
     int index = Uniform(WarpCount() - 1 - seat.warp);
     const int count = Uniform(round.slabs * group);
@@ -211,8 +210,8 @@ struct Block {
         const auto once = [&] {
           if (index < WarpCount()) meanwhile();
         };
-        const float squares =
-            StageSlab<aligned.value>(kind, job, team, source, seat.lane, staged + index * kSlabPitch, once);
+        const float squares = StageSlab<aligned.value, kHalves>(kind, job, team, source, seat.lane,
+                                                                staged + index * kSlabPitch, once);
         if (kind == Input::kRmsNorm) shared.squares[index] = squares;
         index += WarpCount();
       } while (index < count);

@@ -30,14 +30,15 @@ TANDEM_DEVICE void AwaitStaging(int wanted) {
 }
 
 // These are for a warp that has an item.
-template <int kGroup, typename Type>
+template <int kGroup, bool kHalves, typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work) {
+  using Inputs = InputsOf<Type::kType, kGroup, kHalves>;
   const Seat seat;
-  HeldSlab<Packed<Type>> slab(seat.lane, work.table);
+  HeldSlab<Packed<Type>> slab(Inputs::Lane(seat.lane), work.table);
   const int warp = Uniform(seat.warp);
   const Item* next = work.items + warp;
   const Item* const end = work.items + work.count;
-  const float* x = work.staged + slab.first_col();
+  const Inputs x = Inputs::Of(work.staged, slab.lane);
   float* sums = work.sums + (warp * kSlabRows + slab.row()) * kGroup;
   [[maybe_unused]] int must_wait = work.loads_first ? 1 : 0;
 #pragma unroll 1
@@ -49,14 +50,13 @@ TANDEM_DEVICE void MultiplyItems(Tag<Packed<Type>> /*format*/, const Work& work)
     must_wait = 0;
 #endif
     MarkLoop<kGroup, Type::kType>();
-    slab.template Multiply<kGroup>(Skip(x, static_cast<int>(item.z)),
-                                   [&](int input, float sum) { sums[input] = sum; });
+    slab.Multiply(x.At(static_cast<int>(item.z)), [&](int input, float sum) { sums[input] = sum; });
     next += WarpCount();
     sums += WarpCount() * kGroup * kSlabRows;
   } while (next < end);
 }
 
-template <int kGroup, typename Type>
+template <int kGroup, bool kHalves, typename Type>
 TANDEM_DEVICE void MultiplyItems(Tag<Plain<Type>> /*format*/, const Work& work) {
   const Seat seat;
   HeldSlab<Plain<Type>> slab(seat.lane, work.table);

@@ -10,8 +10,7 @@
 
 namespace tandem::cuda::matvec {
 
-constexpr int kMaxStaged = 32;  // Slabs of input in shared memory.
-constexpr int kPlainRows = 4;   // Tile height of the float types, whose matrices are few rows but many bytes.
+constexpr int kPlainRows = 4;  // Tile height of the float types, whose matrices are few rows but many bytes.
 constexpr int kMaxParts = ProjectOp::kMaxTargets;
 
 // One matrix, or the `copies` chosen experts of one tensor.
@@ -40,7 +39,7 @@ struct Team {
   int tile_shift;               // The logarithm of a tile's height.
   int row_bytes;                // Of one slab.
   DType type;
-  bool quantized, has_table;
+  bool quantized, has_table, halves;
 };
 
 struct Job {

@@ -3,9 +3,8 @@
 // An input has the same bits however many share the slab.
 #pragma once
 
-#include "kernels/cuda/formats/formats.cuh"
 #include "kernels/cuda/matvec/input.cuh"
-#include "kernels/cuda/matvec/matvec_job.h"
+#include "kernels/cuda/matvec/staged_inputs.cuh"
 
 namespace tandem::cuda::matvec {
 
@@ -20,13 +19,9 @@ struct Seat {
   }
 };
 
-TANDEM_DEVICE const float* Skip(const float* floats, int bytes) {
-  return reinterpret_cast<const float*>(reinterpret_cast<const std::byte*>(floats) + bytes);
-}
-
-// One AND per weight, and one multiply-add per weight and input. `x` is the lane's first column.
-template <int kInputs, typename Format, typename Store>
-TANDEM_DEVICE void MultiplyCodes(const Format& weights, uint32_t own_unit, const float* x, Store store) {
+template <int kInputs, template <int> class Inputs, typename Format, typename Store>
+TANDEM_DEVICE void MultiplyCodes(const Format& weights, uint32_t own_unit, const Inputs<kInputs>& x,
+                                 Store store) {
   using Side = typename Format::Side;
   static_assert(Format::kZero == 0 || !Side::kHasMin, "the staged sums serve one or the other");
   const Scales scales = Side::Decode(weights.side);
@@ -38,22 +33,15 @@ TANDEM_DEVICE void MultiplyCodes(const Format& weights, uint32_t own_unit, const
     float dots[kInputs][2];
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
-      const float4 four = *reinterpret_cast<const float4*>(x + input * kSlabPitch + kLaneCols);
+      const float4 four = x.Sums(input);
       const float sixteens[4] = {four.x, four.y, four.z, four.w};
       x_sums[input] =
           Side::kSubCols == 16 ? sixteens[sub] : sixteens[sub % 2 * 2] + sixteens[sub % 2 * 2 + 1];
       dots[input][0] = dots[input][1] = Format::kZero != 0 ? x_sums[input] : 0;
     }
 #pragma unroll
-    for (int col = sub * Side::kSubCols; col < (sub + 1) * Side::kSubCols; col += 4) {
-      const float4 codes[2] = {weights.Codes(0, col), weights.Codes(1, col)};
-#pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        const float4 four = *reinterpret_cast<const float4*>(x + input * kSlabPitch + col);
-#pragma unroll
-        for (int row = 0; row < 2; ++row) dots[input][row] = Dot(codes[row], four, dots[input][row]);
-      }
-    }
+    for (int col = sub * Side::kSubCols; col < (sub + 1) * Side::kSubCols; col += 16)
+      x.Multiply(weights, col, dots);
 #pragma unroll
     for (int i = 0; i < 2 * kInputs; ++i) {
       const int input = i / 2;
@@ -71,8 +59,8 @@ TANDEM_DEVICE void MultiplyCodes(const Format& weights, uint32_t own_unit, const
       total *= scales.outer[row];
       if constexpr (Side::kHasMin) total = fmaf(-scales.outer_min[row], minima[input][row], total);
     }
-    const float sum = SumEach<4, 2>(totals[input]);
-    store(input, Side::kLoadsOneUnit ? sum * HalfBits(own_unit) : sum);
+    const float sum = SumEach<4, Inputs<kInputs>::kLaneStride>(totals[input]);
+    store(input, x.Finish(input, Side::kLoadsOneUnit ? sum * HalfBits(own_unit) : sum));
   }
 }
 
@@ -84,8 +72,8 @@ TANDEM_DEVICE void MarkLoop() {
 #endif
 }
 
-// A slab in a warp's registers; four rows of one, for float types. Multiply takes staged inputs, kSlabPitch
-// apart, and calls store(input, sum) with the sum of the lane's row(), short of Team::result_factor. Several
+// A slab in a warp's registers; four rows of one, for float types. Multiply takes staged inputs, and
+// calls store(input, sum) with the sum of the lane's row(), short of Team::result_factor. Several
 // lanes have each row.
 template <typename Format>
 struct HeldSlab;
@@ -96,11 +84,8 @@ struct HeldSlab<Packed<Type>> {
   Packed<Type> weights;
   uint32_t own_unit = 0;
 
-  TANDEM_DEVICE HeldSlab(int warp_lane, const uint32_t* table) : lane(SlabLane(warp_lane)) {
-    weights.table = table;
-  }
+  TANDEM_DEVICE HeldSlab(int slab_lane, const uint32_t* table) : lane(slab_lane) { weights.table = table; }
   TANDEM_DEVICE int row() const { return lane / 4 + lane % 4 / 2 * 8; }
-  TANDEM_DEVICE int first_col() const { return lane % 4 * kLanePitch; }
 
   TANDEM_DEVICE void Load(const std::byte* address, int /*row_pitch*/) {
     weights.Load(address, lane);
@@ -108,10 +93,9 @@ struct HeldSlab<Packed<Type>> {
       own_unit = reinterpret_cast<const Slab<Type>*>(address)->side.LoadUnit(lane);
   }
 
-  // `x` is at first_col().
-  template <int kInputs, typename Store>
-  TANDEM_DEVICE void Multiply(const float* x, Store store) const {
-    MultiplyCodes<kInputs>(weights, own_unit, x, store);
+  template <typename Inputs, typename Store>
+  TANDEM_DEVICE void Multiply(const Inputs& x, Store store) const {
+    MultiplyCodes(weights, own_unit, x, store);
   }
 };
 

@@ -1,7 +1,4 @@
 // Brings what decode multiplies by to shared memory: slabs of input, and a type's table of codes.
-//
-// A staged slab is kSlabPitch floats, scaled to undo each code's place in its window of bits. The padding
-// after a lane's 64 columns holds the sum of each 16 of them.
 #pragma once
 
 #include "kernels/cuda/formats/table.cuh"
@@ -41,7 +38,7 @@ struct alignas(16) Source {
 
 // A whole warp calls this; a lane takes four columns of each half. Returns the sum of squares under kRmsNorm.
 // It waits for the previous kernel as late as can be, and calls `meanwhile` with the input on its way.
-template <bool kAligned, typename Meanwhile>
+template <bool kAligned, bool kHalves, typename Meanwhile>
 TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team, const Source& source,
                               int lane, float* out, Meanwhile meanwhile) {
   const int col = lane * 4;
@@ -59,6 +56,7 @@ TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team
   const float4 head_weight = HeadWeight(kind, job.input, col);
   const float4 scale = team.unshift[lane % 2];
   const float sum_factor = team.sum_factor;
+  const bool halves = kHalves && team.halves;
   const bool weighted = IsGlu(kind) && job.side_by_side;
 
   AwaitPrevious();
@@ -76,16 +74,16 @@ TANDEM_DEVICE float StageSlab(Input::Kind kind, const Job& job, const Team& team
   float squares[2] = {Dot(x[0], x[0]), Dot(x[1], x[1])};
   const float slab_squares = kind == Input::kRmsNorm ? WarpSum(squares[0] + squares[1]) : 0;
   SumOverHeads(kind, job.input, squares);
-  float sums[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float4 value = ApplyInput(kind, job.input, x[half], factors[half], head_weight, squares[half]);
-    if (IsGlu(kind)) value = value * weight;
-    *reinterpret_cast<float4*>(out + Padded(col) + half * kSlabPitch / 2) = value * scale;
-    sums[half] = value.x + value.y + (value.z + value.w);
+    x[half] = ApplyInput(kind, job.input, x[half], factors[half], head_weight, squares[half]);
+    if (IsGlu(kind)) x[half] = x[half] * weight;
   }
-  const int group = (lane & 2) + (lane >> 4);
-  out[group * kLanePitch + kLaneCols + (lane >> 2 & 3)] = SumEach<4>(sums) * sum_factor;
+  if (halves) {
+    HalfInputs<1>::Store(x, scale, sum_factor, lane, out);
+  } else {
+    FloatInputs<1>::Store(x, scale, sum_factor, lane, out);
+  }
   return slab_squares;
 }
 

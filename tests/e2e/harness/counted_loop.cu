@@ -2,7 +2,7 @@
 // the other warp.
 namespace tandem::cuda::matvec {
 
-template <int kGroup>
+template <int kGroup, bool kHalves>
 __global__ void Kernel(int least) {
   __shared__ int turns[64];
   const int thread = static_cast<int>(threadIdx.x);
@@ -12,6 +12,6 @@ __global__ void Kernel(int least) {
   for (int turn = turns[63 - thread]; turn > 0; --turn) asm volatile("pmevent.mask 1;");
 }
 
-template __global__ void Kernel<1>(int);
+template __global__ void Kernel<1, false>(int);
 
 }  // namespace tandem::cuda::matvec
