@@ -220,26 +220,22 @@ absl::StatusOr<std::vector<Prediction>> Engine::PredictDrafts(const Run& run, in
   if (info_.config.draft != Draft::kMtp)
     return absl::FailedPreconditionError(
         absl::StrCat("the engine was made without ", Option("draft"), " mtp"));
-  if (run.tokens.empty() || count < 1 || run.tokens.size() + count > static_cast<size_t>(kMaxBatchRows))
+  if (run.tokens.size() != 1 || count < 1 || count >= kMaxBatchRows)
     return absl::InvalidArgumentError(
-        absl::StrCat("a run and its drafts take 2 to ", kMaxBatchRows, " tokens"));
-  std::vector<Token> tokens(run.tokens.begin(), run.tokens.end());
-  tokens.resize(tokens.size() + count - 1);  // The last draft is not run.
+        absl::StrCat("give one token, and ask for 1 to ", kMaxBatchRows - 1, " drafts after it"));
+  const std::vector<Token> tokens(count, run.tokens[0]);  // The last draft is not run.
   RETURN_IF_ERROR(Check({{run.sequence, tokens, run.predict, run.candidates, run.adjustments}}));
-  RETURN_IF_ERROR(store_->Reserve(run.sequence, Length(run.sequence) + static_cast<int>(tokens.size())));
+  RETURN_IF_ERROR(store_->Reserve(run.sequence, Length(run.sequence) + count));
 
   std::vector<Prediction> predictions;
-  const int replayed = static_cast<int>(run.tokens.size()) - 1;
-  for (Token token = run.tokens.back(); static_cast<int>(predictions.size()) < count;) {
-    const int position = Length(run.sequence) + replayed + static_cast<int>(predictions.size());
+  for (Token token = run.tokens[0]; static_cast<int>(predictions.size()) < count;) {
+    const int position = Length(run.sequence) + static_cast<int>(predictions.size());
     StepPlan step;
     step.Add(
         {run.sequence, position, {&token, 1}, store_->Pages(run.sequence).first(position / kPageTokens + 1)});
     step.outputs.push_back({0, run.candidates});
     if (run.candidates != kAllLogits) step.outputs[0].adjustments = run.adjustments;
-    RETURN_IF_ERROR(dies_->RunMtp(step, !predictions.empty() ? kAfterLastDraft
-                                        : replayed > 0       ? replayed - 1
-                                                             : kAfterHeldTokens));
+    RETURN_IF_ERROR(dies_->RunMtp(step, /*follows_draft=*/!predictions.empty()));
     RETURN_IF_ERROR(dies_->Predict(step, [&](Prediction prediction) {
       predictions.push_back(std::move(prediction));
       return absl::OkStatus();

@@ -144,15 +144,12 @@ class Engine {
   absl::Status Step(absl::Span<const Run> runs, Sink sink, absl::FunctionRef<bool()> go_on = Always);
 
   // Follows a step, for each of its runs with drafts: the first `drafts` of them were right. The sequence
-  // then holds the run up to there. But if any was wrong and the model has recurrent state, it holds none of
-  // the run, and the right tokens must start the next; Length tells. After a failed step, Truncate the
-  // sequence instead.
+  // then holds the run up to there. After a failed step, Truncate the sequence instead.
   absl::Status Accept(int sequence, int drafts);
   int most_draft_rows() const;
 
   // Under Draft::kMtp, what the MTP block expects after `run`, and after each of its own best tokens: `count`
-  // predictions in all. The run is the sequence's next: one token, after any that Accept has just sent back.
-  // What the sequence holds does not change.
+  // predictions in all. The run is the sequence's next token. What the sequence holds does not change.
   absl::StatusOr<std::vector<Prediction>> PredictDrafts(const Run& run, int count);
 
   // Steps of the usual shapes: a prompt, and what follows its last token;

@@ -112,8 +112,8 @@ absl::StatusOr<size_t> DieGroup::RunOverlapped(absl::Span<const StepPlan> steps,
   return end.load();
 }
 
-absl::Status DieGroup::RunMtp(const StepPlan& step, int after) {
-  return OnAllDies([&](Executor& die) { return die.RunMtp(step, after); });
+absl::Status DieGroup::RunMtp(const StepPlan& step, bool follows_draft) {
+  return OnAllDies([&](Executor& die) { return die.RunMtp(step, follows_draft); });
 }
 
 absl::Status DieGroup::Predict(const StepPlan& step, Sink sink) {
@@ -214,6 +214,10 @@ absl::Status DieGroup::Copy(const Transfer& transfer) {
     }
     return die.Copy(part);
   });
+}
+
+absl::Status DieGroup::RollBack(int sequence, int spare_state, int rows) {
+  return OnAllDies([&](Executor& die) { return die.RollBack(sequence, spare_state, rows); });
 }
 
 void DieGroup::BeginTrace() {

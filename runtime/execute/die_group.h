@@ -24,9 +24,10 @@ class DieGroup final : public StepRunner {
   const EngineInfo& info() const override { return info_; }
   absl::Status failure() const override { return failure_; }
   absl::StatusOr<size_t> Run(absl::Span<const StepPlan> steps, absl::FunctionRef<bool()> go_on) override;
-  absl::Status RunMtp(const StepPlan& step, int after) override;
+  absl::Status RunMtp(const StepPlan& step, bool follows_draft) override;
   absl::Status Predict(const StepPlan& step, Sink sink) override;
   absl::Status Copy(const Transfer& transfer) override;
+  absl::Status RollBack(int sequence, int spare_state, int rows) override;
   void BeginTrace() override;
   const StepTrace& trace() override;
 

@@ -84,7 +84,7 @@ absl::Status Executor::Prepare() {
   for (int rows = 1; rows <= program_.capacity.decode_rows(); ++rows)
     decode_.emplace_back(Cut(rows == 1 ? one_row_ : program_.decode)).back().closes = true;
   for (int rows = 1; rows <= std::min(program_.capacity.step_rows(), kMaxBatchRows); ++rows)
-    layers_.push_back(Cut(program_.layers));
+    layers_.push_back(Cut(program_.short_layers));
   // A transport that times out says where it waited, but a die may stall with none waiting for it.
   Recorder::Track track =
       limits_.transport_times_out() ? Recorder::Track::kLayers : Recorder::Track::kIntervals;
@@ -98,7 +98,7 @@ absl::Status Executor::Rehearse(const StepPlan& step) {
   const Watchdog watchdog = limits_.Guard();
   RETURN_IF_ERROR(Stage(step));
   RETURN_IF_ERROR(CopyInput(step.rows));
-  for (const Op& op : step.is_decode() ? program_.decode : program_.layers) {
+  for (const Op& op : step.is_decode() ? program_.decode : program_.short_layers) {
     if (!IsExchange(op)) RETURN_IF_ERROR(backend_.Run(op, MakeStep(step.rows, step.is_decode())));
   }
   return Finish(step.rows);

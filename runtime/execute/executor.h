@@ -50,7 +50,8 @@ class Executor {
   absl::Status Wait();
 
   // As StepRunner's.
-  absl::Status RunMtp(const StepPlan& step, int after);
+  absl::Status RunMtp(const StepPlan& step, bool follows_draft);
+  absl::Status RollBack(int sequence, int spare_state, int rows);
 
   // The head for a further HeadBatch of the last step.
   absl::Status RunHead(Outputs outputs);
@@ -123,11 +124,10 @@ class Executor {
   absl::Status EnqueueLayers(const StepPlan& plan);
   absl::Status EnqueueHead(Outputs outputs);
   absl::Status FollowWithMtp(const StepPlan& step);
-  absl::Status EnqueueMtp(absl::Span<const Op> ops, const Step& step);
-  absl::Status EnqueueMtpInput(const StepPlan::Run& run, int row, int after);
+  absl::Status EnqueueUnrecorded(absl::Span<const Op> ops, const Step& step);
+  absl::Status EnqueueMtpInput(const StepPlan::Run& run, int row);
   absl::Status CopyRows(float* to, const float* from, size_t rows);
   float* LastResidual(int sequence) const;
-  float* VerifiedResiduals(int sequence) const;
   absl::Status CopyLogits(Outputs outputs);
   bool has_head() const { return program_.head.target_count > 0; }
 

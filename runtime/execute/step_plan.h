@@ -59,11 +59,6 @@ struct StepPlan {
   }
 };
 
-// Where the MTP block finds the state that its token follows, if not in a row of the sequence's last run with
-// drafts.
-inline constexpr int kAfterHeldTokens = -1;
-inline constexpr int kAfterLastDraft = -2;
-
 // After an error, which names its die, every call returns that error.
 class StepRunner : public Mover {
  public:
@@ -76,9 +71,9 @@ class StepRunner : public Mover {
   // the caller's thread, and all dies stop at the same step. Returns how many have run.
   virtual absl::StatusOr<size_t> Run(absl::Span<const StepPlan> steps, absl::FunctionRef<bool()> go_on) = 0;
 
-  // Runs the MTP block instead of the model, for a step of one row that follows `after`. Only under
-  // Draft::kMtp.
-  virtual absl::Status RunMtp(const StepPlan& /*step*/, int /*after*/) {
+  // Runs the MTP block instead of the model, for a step of one row. That follows the block's last draft,
+  // or else the tokens that the sequence holds. Only under Draft::kMtp.
+  virtual absl::Status RunMtp(const StepPlan& /*step*/, bool /*follows_draft*/) {
     return absl::UnimplementedError("these dies have no MTP block");
   }
 

@@ -78,33 +78,24 @@ double DraftBudget::Cost(int runs, int extra) const {
   return below_cost + kUntriedRowCost * (extra - below);
 }
 
-// The tokens to be expected for the time of a plain step. Rows that are replayed count to the step that
-// erred.
+// The tokens to be expected for the time of a plain step.
 double DraftBudget::Rate(absl::Span<const Offer> offers, absl::Span<const int> counts) const {
   const int runs = static_cast<int>(offers.size());
-  int replayed = 0;
   int drafts = 0;
   double tokens = runs;
-  double replay_cost = 0;
   for (int run = 0; run < runs; ++run) {
-    const Offer& offer = offers[run];
-    replayed += offer.tokens - 1;
     drafts += counts[run];
     double reached = 1;
-    for (int right = 0; right < counts[run]; ++right) {
-      if (replays_) replay_cost += reached * (1 - offer.chance) * (Cost(runs, offer.tokens + right) - 1);
-      tokens += reached *= offer.chance;
-    }
+    for (int right = 0; right < counts[run]; ++right) tokens += reached *= offers[run].chance;
   }
-  return tokens / (1 + std::max(0.0, Cost(runs, replayed + drafts) - Cost(runs, replayed)) + replay_cost);
+  return tokens / Cost(runs, drafts);
 }
 
 // Adds the likeliest draft, time after time, and keeps the best rate on the way.
 std::vector<int> DraftBudget::Share(absl::Span<const Offer> offers) const {
   std::vector<int> counts(offers.size());
   std::vector<int> best = counts;
-  int rows = 0;
-  for (const Offer& offer : offers) rows += offer.tokens;
+  int rows = static_cast<int>(offers.size());
   if (rows >= most_rows_) return best;
   if (const Timing& plain = plain_[offers.size()];
       adapts_ && (plain.samples < kPlainSamples || steps_ >= plain.expiry))

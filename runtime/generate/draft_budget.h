@@ -55,15 +55,12 @@ class DraftBudget {
  public:
   // One for each run of a step without prompts.
   struct Offer {
-    int tokens = 1;  // That it must run anyway. More than one after a recurrent state has gone back.
     int drafts = 0;  // The most.
     double chance = 0;
   };
 
-  // Unless it `adapts`, every draft is taken that there is room for. If the model `replays`, a wrong draft
-  // makes the right tokens of its run go through the next step again.
-  DraftBudget(int most_rows, bool adapts, bool replays)
-      : most_rows_(most_rows), adapts_(adapts), replays_(replays) {}
+  // Unless it `adapts`, every draft is taken that there is room for.
+  DraftBudget(int most_rows, bool adapts) : most_rows_(most_rows), adapts_(adapts) {}
 
   // The drafts to take of each offer.
   std::vector<int> Share(absl::Span<const Offer> offers) const;
@@ -88,7 +85,6 @@ class DraftBudget {
 
   const int most_rows_;
   const bool adapts_;
-  const bool replays_;
   int64_t steps_ = 0;
   std::array<Timing, kMaxBatchRows> plain_ = {};                             // In ms, by runs.
   std::array<std::array<Timing, kMaxBatchRows>, kMaxBatchRows> costs_ = {};  // By runs and extra rows.

@@ -54,8 +54,6 @@ struct Entry {
   int led_tokens = 0;
 
   std::unique_ptr<Drafter> drafter = nullptr;
-  // A step has had drafts of it. If a recurrent state went back, the few tokens that are left are no prompt.
-  bool verified = false;
 };
 
 // A request that was preempted goes on from its own tokens, whatever it asked of its prompt.
@@ -82,8 +80,7 @@ class SchedulerImpl final : public Scheduler {
         options_(std::move(options)),
         store_(EngineInternals::StoreOf(*engine_)),
         budget_(info_.config),
-        draft_budget_(engine_->most_draft_rows(), /*adapts=*/info_.config.draft_tokens == 0,
-                      /*replays=*/info_.state_bytes > 0) {
+        draft_budget_(engine_->most_draft_rows(), /*adapts=*/info_.config.draft_tokens == 0) {
     store_.SetLimits(options_.host_bytes.value_or(DefaultHostBytes(info_)), options_.snapshot_interval);
     for (int sequence = 0; sequence < info_.config.sequences; ++sequence) store_.Truncate(sequence, 0);
     statistics_.dies.resize(info_.dies.size());
@@ -251,7 +248,6 @@ class SchedulerImpl final : public Scheduler {
   void Requeue(std::list<Entry>::iterator entry) {
     entry->sequence = -1;
     entry->leader = 0;
-    entry->verified = false;
     const std::lock_guard lock(mutex_);
     const auto later =
         std::find_if(queue_.begin(), queue_.end(), [&](const Entry& other) { return other.id > entry->id; });
@@ -284,7 +280,7 @@ class SchedulerImpl final : public Scheduler {
   // The tokens that must run before the next can be chosen.
   int Left(const Entry& entry) const { return static_cast<int>(entry.job->tokens().size()) - Held(entry); }
 
-  bool IsReplying(const Entry& entry) const { return Left(entry) <= 1 || entry.verified; }
+  bool IsReplying(const Entry& entry) const { return Left(entry) <= 1; }
 
   void AddRun(Entry& entry, int count) {
     SchedulerJob& job = *entry.job;
@@ -357,7 +353,6 @@ class SchedulerImpl final : public Scheduler {
     std::vector<DraftBudget::Offer> offers;
     for (Entry* entry : run_entries_) {
       DraftBudget::Offer& offer = offers.emplace_back();
-      offer.tokens = Left(*entry);
       const int most = std::min(room, DraftRoom(*entry, runs_[offers.size() - 1], spare_pages));
       if (most <= 0) continue;
       if (entry->drafter == nullptr) entry->drafter = MakeDrafter(*entry);
@@ -386,13 +381,12 @@ class SchedulerImpl final : public Scheduler {
     if (options_.make_drafter) return options_.make_drafter();
     if (info_.config.draft == Draft::kLookup) return std::make_unique<LookupDrafter>();
     return std::make_unique<MtpDrafter>(
-        *engine_, [this, &entry] { return entry.job->NextRun(entry.sequence, Held(entry), Left(entry)); });
+        *engine_, [this, &entry] { return entry.job->NextRun(entry.sequence, Held(entry), 1); });
   }
 
   // Returns the time that the engine took.
   double Verify(Entry& entry, absl::Span<Prediction> predictions) {
     const int accepted = entry.job->Verify(predictions, engine_->trace());
-    entry.verified = true;
     const Clock::time_point start = Clock::now();
     if (absl::Status status = engine_->Accept(entry.sequence, accepted); !status.ok())
       FailAll(std::move(status));

@@ -11,7 +11,6 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/option.h"
-#include "runtime/plan/draft_rounds.h"
 #include "runtime/plan/lower.h"
 
 namespace tandem {
@@ -341,36 +340,40 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
                          int tokens) {
   std::vector<Program> programs = MarkedPrograms(spec, machine, plan);
   std::vector<Program> drafts(programs.size());
+  std::vector<Program> rollbacks(programs.size());
   double copy_us = 0;  // Of a recurrent state, which is read and written.
   for (size_t die = 0; die < programs.size(); ++die) {
     Program& program = programs[die];
     if (program.mtp) drafts[die].decode = program.mtp->draft;
+    rollbacks[die].decode = rollbacks[die].layers = program.rollback;
     if (program.head.target_count > 0)
       program.layers.insert(program.layers.end(), {program.head, program.candidates});
     copy_us = std::max(
         copy_us, ReadUs(2.0 * static_cast<double>(program.state_bytes), machine.dies[die].read_gb_per_s));
   }
-  const auto step_us = [&](int rows) {
-    return Timeline(machine, plan, programs, {rows, /*single_rows=*/rows == 1, depth + (rows + 1) / 2.0})
+  const auto step_us = [&](const std::vector<Program>& dies, int rows) {
+    return Timeline(machine, plan, dies, {rows, /*single_rows=*/rows == 1, depth + (rows + 1) / 2.0})
         .End()
         .us;
   };
-  const double plain_us = step_us(1);
+  const double plain_us = step_us(programs, 1);
   for (Program& program : programs) {
     if (program.mtp)
       program.layers.insert(program.layers.end(), program.mtp->follow.begin(), program.mtp->follow.end());
   }
-  const double draft_us = Timeline(machine, plan, drafts, {1, /*single_rows=*/true, depth + 1.0}).End().us;
-  const double verify_us = step_us(tokens) + copy_us + (tokens - 1) * draft_us;
-  const bool replays = std::any_of(programs.begin(), programs.end(),
-                                   [](const Program& program) { return program.state_bytes > 0; });
-  RoundTimes times = {std::vector<double>(std::min(plan.capacity.step_rows(), kMaxBatchRows) + 1), draft_us,
-                      copy_us, replays};
-  for (int rows = 1; rows < static_cast<int>(times.step_us.size()); ++rows)
-    times.step_us[rows] = step_us(rows);
+  const double verify_us = step_us(programs, tokens) + copy_us + (tokens - 1) * step_us(drafts, 1);
+  std::vector<double> rollback_us;  // By the drafts that were right.
+  for (int rows = 1; rows < tokens; ++rows) rollback_us.push_back(copy_us + step_us(rollbacks, rows));
   for (int percent = 0; percent <= 100; ++percent) {
     const double chance = percent / 100.0;
-    if (UsPerToken(times, tokens - 1, chance) <= plain_us) return {verify_us / 1e3, chance};
+    double round_us = verify_us;
+    double round_tokens = 1;
+    double reached = 1;
+    for (const double us : rollback_us) {
+      round_us += reached * (1 - chance) * us;
+      round_tokens += reached *= chance;
+    }
+    if (round_us <= round_tokens * plain_us) return {verify_us / 1e3, chance};
   }
   return {verify_us / 1e3, std::nullopt};
 }

@@ -29,8 +29,8 @@ Speed PredictAtDepth(const ModelSpec& spec, const Machine& machine, const Plan& 
 // Draft::kMtp, it comes with making them.
 struct VerifyCost {
   double ms;
-  // The chance of each draft to be right, at which that is as fast as plain steps, with the rows that
-  // wrong drafts make it replay. Empty if no chance is enough.
+  // The chance of each draft to be right, at which that is as fast as plain steps, with the rollback
+  // after a wrong one. Empty if no chance is enough.
   std::optional<double> break_even;
 };
 VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Plan& plan, int depth,

@@ -110,6 +110,8 @@ class Lowering {
 
   Program Finish() {
     work_.Rewind(work_.peak());
+    program_.short_layers = program_.layers;
+    if (capacity_.drafts) KeepDeltaInputs();
     program_.scratch = work_.Take<std::byte>(scratch_bytes_);
     program_.capacity = capacity_;
     program_.state_bytes = state_.peak();
@@ -148,6 +150,24 @@ class Lowering {
   void SetStateStride() {
     for (Op& op : program_.layers) {
       if (auto* delta = std::get_if<DeltaOp>(&op)) delta->sequence_floats = state_.peak() / sizeof(float);
+    }
+  }
+
+  // The product before each DeltaOp writes straight into them, since a copy would keep kernels from
+  // overlapping.
+  void KeepDeltaInputs() {
+    std::vector<Op>& ops = program_.short_layers;
+    for (size_t i = 1; i < ops.size(); ++i) {
+      auto* delta = std::get_if<DeltaOp>(&ops[i]);
+      if (delta == nullptr) continue;
+      for (ProjectOp::Target& target : std::get<ProjectOp>(ops[i - 1]).targets) {
+        for (const float** input : {&delta->qkv, &delta->alpha, &delta->beta}) {
+          if (*input == target.out)
+            *input = target.out =
+                work_.Take<float>(std::min<size_t>(rows_, kMaxBatchRows) * target.matrix.rows);
+        }
+      }
+      program_.rollback.push_back(ops[i]);
     }
   }
 
@@ -461,7 +481,6 @@ class Lowering {
     };
     mtp.embeddings = Activations(spec_.width);
     mtp.earlier = Activations(spec_.width);
-    mtp.verified = work_.Take<float>(static_cast<size_t>(capacity_.sequences) * kMaxBatchRows * spec_.width);
     float* hidden = Activations(spec_.width);
     sum_ = residual_ = Activations(spec_.width);
     mtp.chain = product(residual(), block.head_norm, block.identity, hidden);

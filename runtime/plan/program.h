@@ -99,14 +99,16 @@ struct MtpProgram {
   float* earlier =
       nullptr;            // Likewise: the model's residual at the token before each row; zeros at position 0.
   float* last = nullptr;  // [width], in sequence 0's recurrent state: the residual at its last token.
-  float* verified =
-      nullptr;  // [sequences][kMaxBatchRows][width]: the residuals of each one's last run with drafts.
 };
 
 struct Program {
   // From the residual that the host or the stage before gives, to the one that this stage leaves or sends.
   std::vector<Op> layers;
-  // For a short step in which every run is one row and wants a prediction: the same, followed by the head and
+  // The same for a short step. If it may have drafts, each delta layer's inputs lie in buffers of their own,
+  // which outlast the step.
+  std::vector<Op> short_layers;
+  std::vector<Op> rollback;  // Its DeltaOps in that case, which run again for the rows before a wrong draft.
+  // For a short step in which every run is one row and wants a prediction: `layers`, followed by the head and
   // the candidates. Under streaming it also has the die's part of the other die's ops.
   std::vector<Op> decode;
   std::vector<Label> layer_labels;  // One for each op.

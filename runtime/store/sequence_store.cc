@@ -132,9 +132,8 @@ std::set<int> SequenceStore::PlanSnapshots(Sequence& sequence, const Prompt& pro
   return wanted;
 }
 
-void SequenceStore::FreeReserve(Sequence& sequence, int coming_tokens) {
-  for (const size_t kept = PagesFor(sequence.length + coming_tokens); sequence.pages.size() > kept;
-       sequence.pages.pop_back())
+void SequenceStore::FreeReserve(Sequence& sequence) {
+  for (const size_t kept = PagesFor(sequence.length); sequence.pages.size() > kept; sequence.pages.pop_back())
     cache_.Free(sequence.pages.back());
 }
 
@@ -222,11 +221,8 @@ int SequenceStore::Drafts(int sequence) const {
 absl::Status SequenceStore::Accept(int sequence, int accepted) {
   Verification run = std::move(verifications_.extract(sequence).mapped());
   run.tokens.resize(run.tokens.size() - run.drafts + accepted);
-  if (cache_.hybrid() && accepted < run.drafts) {
-    RETURN_IF_ERROR(mover_.Copy({Transfer::kCopyState, sequence, nullptr, run.spare_state}));
-    FreeReserve(sequences_[sequence], static_cast<int>(run.tokens.size()));
-    return absl::OkStatus();
-  }
+  if (cache_.hybrid() && accepted < run.drafts)
+    RETURN_IF_ERROR(mover_.RollBack(sequence, run.spare_state, static_cast<int>(run.tokens.size())));
   RETURN_IF_ERROR(Append(sequence, run.tokens));
   FreeReserve(sequences_[sequence]);
   return absl::OkStatus();

@@ -71,7 +71,7 @@ class SequenceStore {
   int Drafts(int sequence) const;  // Those that await Accept.
 
   // Appends the tokens up to the last of the `accepted` drafts. A recurrent state has taken in the others
-  // too, so it goes back to a copy on the dies instead, and none is appended.
+  // too, so it is rolled back.
   absl::Status Accept(int sequence, int accepted);
 
  private:
@@ -101,7 +101,7 @@ class SequenceStore {
   absl::Status Resume(int sequence, const Match& match);
   std::set<int> PlanSnapshots(Sequence& sequence, const Prompt& prompt, int shared) const;
   absl::Status SaveIfDue(int sequence);
-  void FreeReserve(Sequence& sequence, int coming_tokens = 0);
+  void FreeReserve(Sequence& sequence);
 
   const int context_;
   int interval_ = 0;

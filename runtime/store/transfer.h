@@ -1,4 +1,4 @@
-// The copies that the store asks of the dies.
+// The copies and rollbacks that the store asks of the dies.
 #pragma once
 
 #include <cstddef>
@@ -38,6 +38,10 @@ class Mover {
 
   // Returns once it is done. An error means that a die has failed.
   virtual absl::Status Copy(const Transfer& transfer) = 0;
+
+  // Likewise. Leaves the sequence's recurrent state as if its run in the last step, which had drafts, had
+  // ended after `rows`. `spare_state` is a copy from before that step.
+  virtual absl::Status RollBack(int sequence, int spare_state, int rows) = 0;
 };
 
 }  // namespace tandem

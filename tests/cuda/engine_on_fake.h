@@ -143,9 +143,8 @@ class TwoDevicesTest : public testing::Test {
       if (info_.config.draft == Draft::kMtp)
         RETURN_IF_ERROR(OnNewThread([&] {
           return engine
-              .PredictDrafts({0, absl::MakeSpan(prompt).first(1 + drafts % 4 / 2),
-                              Engine::Predict::kAfterLast, Engine::kAllLogits},
-                             2)
+              .PredictDrafts(
+                  {0, absl::MakeSpan(prompt).first(1), Engine::Predict::kAfterLast, Engine::kAllLogits}, 2)
               .status();
         }));
       Engine::Run run = {0, absl::MakeSpan(prompt).first(1 + drafts)};
@@ -153,7 +152,7 @@ class TwoDevicesTest : public testing::Test {
       run.candidates = drafts == 3 ? Engine::kAllLogits : 40;
       RETURN_IF_ERROR(OnNewThread(
           [&] { return engine.Step({run}, [](size_t, const Prediction&) { return absl::OkStatus(); }); }));
-      RETURN_IF_ERROR(OnNewThread([&] { return engine.Accept(0, drafts % 3 == 0 ? drafts : 0); }));
+      RETURN_IF_ERROR(OnNewThread([&] { return engine.Accept(0, drafts % 3 == 0 ? drafts : drafts / 2); }));
     }
     const int launches = machine_->Launches(1);
     if (last_token_stalls_) machine_->StallNextLaunch();

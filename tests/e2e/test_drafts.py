@@ -227,7 +227,8 @@ def test_a_missing_side_file_is_planned_for_and_fetched_later(
 
 
 def test_bench_times_verifying_and_rounds(tandem: Tandem, plain: Path, with_mtp: Path) -> None:
-    for model, expected in [(plain, ["verify1", "verify4"]), (with_mtp, ["verify1", "verify4", "round4"])]:
+    steps = ["verify1", "verify4", "reject4"]
+    for model, expected in [(plain, steps), (with_mtp, [*steps, "round4"])]:
         flags = ["--pp", 0, "--tg", 0, "--verify", "1,4", "--reps", 1, "--json", "-"]
         results = json.loads(tandem("bench", model, *CPU, *flags).stdout)["results"]
         assert [result["test"] for result in results] == expected

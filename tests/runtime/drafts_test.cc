@@ -8,7 +8,6 @@
 
 #include "runtime/generate/draft_budget.h"
 #include "runtime/generate/lookup_drafter.h"
-#include "runtime/plan/draft_rounds.h"
 #include "tests/runtime/engine_variants.h"
 #include "tests/runtime/scheduler_client.h"
 #include "tests/support/status_matchers.h"
@@ -49,7 +48,6 @@ struct DraftSimulation {
   int streams;
   double chance;
   double row_cost;
-  bool replays;
   int slow_step = -1;
   double draft_cost = 0;  // If any, drafts are made only to be verified, or as trials.
   int reply_tokens = 1 << 20;
@@ -58,7 +56,7 @@ struct DraftSimulation {
 
   // Tokens for a unit of time, over those of plain steps.
   double Gain() const {
-    DraftBudget budget(kMaxBatchRows, /*adapts=*/true, replays);
+    DraftBudget budget(kMaxBatchRows, /*adapts=*/true);
     DraftRecord record;
     std::mt19937 random(1);
     std::vector<Acceptance> acceptance(streams);
@@ -71,10 +69,10 @@ struct DraftSimulation {
       if (step == bad_steps) tokens = time = 0;
       for (int i = 0; i < streams; ++i) {
         if (left[i] == 0) {
-          left[i] = reply_tokens, acceptance[i] = {}, offers[i] = {};
+          left[i] = reply_tokens, acceptance[i] = {};
           budget.NotePrompt();
         }
-        offers[i] = {offers[i].tokens, std::min(15, left[i] - 1), acceptance[i].chance(record)};
+        offers[i] = {std::min(15, left[i] - 1), acceptance[i].chance(record)};
       }
       const std::vector<int> counts = budget.Share(offers);
       std::vector<int> made = counts;
@@ -87,7 +85,7 @@ struct DraftSimulation {
       int rows = 0;
       int burst = 0;
       for (int i = 0; i < streams; ++i) {
-        rows += offers[i].tokens + counts[i];
+        rows += 1 + counts[i];
         std::vector<Token> text;  // Each draft is 1.
         do {
           text.push_back(random() % 1000 < 1000 * chance && step >= bad_steps ? 1 : 0);
@@ -95,7 +93,6 @@ struct DraftSimulation {
         acceptance[i].NoteDrafts(0, std::vector<Token>(made[i], 1));
         acceptance[i].NoteText(text, record);
         const int given = static_cast<int>(text.size());
-        offers[i].tokens = replays && given <= counts[i] ? offers[i].tokens + given : 1;
         burst += given;
         left[i] -= given;
       }
@@ -114,14 +111,10 @@ TEST(DraftBudgetTest, LosesUnderThreePercentWhateverTheDraftsAreWorth) {
   for (const int streams : {1, 4}) {
     for (const double chance : {0.0, 0.2, 0.5, 0.8, 1.0}) {
       for (const double row_cost : {0.02, 0.3, 1.0}) {
-        for (const bool replays : {false, true}) {
-          for (const auto& [draft_cost, length] :
-               {std::pair(0.0, 1 << 20), {0.0, 100}, {0.2, 1 << 20}, {0.2, 100}, {0.2, 20}}) {
-            EXPECT_GT((DraftSimulation{streams, chance, row_cost, replays, -1, draft_cost, length}.Gain()),
-                      0.97)
-                << streams << " " << chance << " " << row_cost << " " << replays << " " << draft_cost << " "
-                << length;
-          }
+        for (const auto& [draft_cost, length] :
+             {std::pair(0.0, 1 << 20), {0.0, 100}, {0.2, 1 << 20}, {0.2, 100}, {0.2, 20}}) {
+          EXPECT_GT((DraftSimulation{streams, chance, row_cost, -1, draft_cost, length}.Gain()), 0.97)
+              << streams << " " << chance << " " << row_cost << " " << draft_cost << " " << length;
         }
       }
     }
@@ -137,7 +130,7 @@ TEST(DraftBudgetTest, ShortRepliesUseAGoodCostlyDrafterEvenAfterABadSpell) {
       best = std::max(best, (tokens += std::pow(chance, drafts)) / (1 + 0.55 * drafts));
     for (const int length : {30, 100}) {
       for (const int bad_steps : {0, 1000}) {
-        const double gain = DraftSimulation{1, chance, 0.4, false, -1, 0.15, length, bad_steps}.Gain();
+        const double gain = DraftSimulation{1, chance, 0.4, -1, 0.15, length, bad_steps}.Gain();
         EXPECT_GT(gain - 1, (bad_steps == 0 ? 0.7 : 0.5) * (best - 1))
             << chance << " " << length << " " << bad_steps;
       }
@@ -148,7 +141,7 @@ TEST(DraftBudgetTest, ShortRepliesUseAGoodCostlyDrafterEvenAfterABadSpell) {
 // It is not so slow that its rows could not explain it.
 TEST(DraftBudgetTest, ASlowStepOfRightDraftsIsSoonForgotten) {
   for (const int slow_step : {2, 3}) {
-    const DraftSimulation dies = {1, 1.0, 0.4, false, slow_step, 0.15, 100, 0, /*slowness=*/2};
+    const DraftSimulation dies = {1, 1.0, 0.4, slow_step, 0.15, 100, 0, /*slowness=*/2};
     EXPECT_GT(dies.Gain(), 0.8 * 16 / (1 + 0.55 * 15)) << slow_step;
   }
 }
@@ -171,22 +164,6 @@ TEST(DraftRecordTest, TrialsComeAtOnceWhileTheyAreRightAndThenRarely) {
   EXPECT_LE(trials(true, 3200), 16 + 100 + 50);
 }
 
-// With a step as costly as its rows, and none at the limit of 16, the mean step has tokens / chance^drafts
-// rows.
-TEST(DraftRoundsTest, ReplayedRowsPileUpUntilARoundIsWhollyRight) {
-  RoundTimes times = {std::vector<double>(400)};
-  std::iota(times.step_us.begin(), times.step_us.end(), 0);
-  EXPECT_NEAR(UsPerToken(times, 3, 0.8), 4 / (1 + 0.8 + 0.64 + 0.512), 1e-9);
-  times.replays = true;
-  EXPECT_NEAR(UsPerToken(times, 3, 0.8), 1 / 0.512, 1e-9);
-  EXPECT_NEAR(UsPerToken(times, 1, 0.5), 2, 1e-9);
-
-  // Steps of 2 to 16 rows, each with a draft and two copies, and then one of 16 without.
-  times.step_us.resize(17);
-  times.draft_us = 100, times.copy_us = 1000;
-  EXPECT_NEAR(UsPerToken(times, 1, 0), (135 + 15 * 2100 + 16) / 16.0, 1e-9);
-}
-
 TEST(DraftBudgetTest, ComesNearTheBestFixedNumberEvenAfterASlowStep) {
   for (const double chance : {0.6, 0.9, 1.0}) {
     double best = 1;
@@ -194,16 +171,16 @@ TEST(DraftBudgetTest, ComesNearTheBestFixedNumberEvenAfterASlowStep) {
     for (int drafts = 1; drafts < kMaxBatchRows; ++drafts)
       best = std::max(best, (tokens += std::pow(chance, drafts)) / (1 + 0.1 * drafts));
     for (const int slow_step : {-1, 0, 2, 3, 50})
-      EXPECT_GT((DraftSimulation{1, chance, 0.1, false, slow_step}.Gain()), 0.85 * best)
+      EXPECT_GT((DraftSimulation{1, chance, 0.1, slow_step}.Gain()), 0.85 * best)
           << chance << " " << slow_step;
   }
 }
 
 TEST(DraftBudgetTest, ANumberGivenByHandIsCutOnlyByTheStepsRows) {
-  const DraftBudget budget(8, /*adapts=*/false, /*replays=*/true);
-  EXPECT_THAT(budget.Share({{1, 3, 0.001}}), ElementsAre(3));
-  EXPECT_THAT(budget.Share({{2, 3, 0.5}, {1, 0, 0.5}, {1, 3, 0.5}}), ElementsAre(2, 0, 2));
-  EXPECT_THAT(budget.Share({{8, 3, 1}}), ElementsAre(0));
+  const DraftBudget budget(8, /*adapts=*/false);
+  EXPECT_THAT(budget.Share({{3, 0.001}}), ElementsAre(3));
+  EXPECT_THAT(budget.Share({{3, 0.5}, {0, 0.5}, {0, 0.5}, {3, 0.5}}), ElementsAre(2, 0, 0, 2));
+  EXPECT_THAT(budget.Share(std::vector<DraftBudget::Offer>(8, {3, 1})), testing::Each(0));
 }
 
 // Knows every text, and errs at each place of its drafts in turn, and then at none.
@@ -276,7 +253,7 @@ TEST_P(ToyDraftsTest, TheEngineHoldsOnlyWhatWasAccepted) {
     EXPECT_THAT(ErrorOf(engine.Step({run}, ignore)), HasSubstr("call Accept"));
     EXPECT_THAT(ErrorOf(engine.Accept(0, 5)), HasSubstr("4 drafts open"));
     ASSERT_OK(engine.Accept(0, accepted));
-    EXPECT_EQ(engine.Length(0), GetParam() && accepted < 4 ? 61 : 62 + accepted);
+    EXPECT_EQ(engine.Length(0), 62 + accepted);
     EXPECT_EQ(engine.Prefill(0, absl::MakeSpan(text).subspan(engine.Length(0)), Engine::kAllLogits)->logits,
               ToyDies::LogitsAfter(text, 50));
   }
@@ -316,6 +293,25 @@ TEST_P(ToyDraftsTest, AReplyEndsAtEachPlaceOfABurstAndItsTimeIsDivided) {
       EXPECT_NEAR(ms, answer.outcome.decode_ms, 1e-9);
     }
   }
+}
+
+TEST_P(ToyDraftsTest, NoStepGrowsAfterWrongDrafts) {
+  const Request request = Greedy(RandomTokens(20, 50, 2), 60);
+  const std::vector<std::vector<Token>> texts = {ToyText(request)};
+  ToyEngine toy(ToyWithDrafts(1, 100, GetParam(), 4));
+  const auto scheduler = Scheduler::Start(std::move(toy.engine), Erring(texts, 50)).value();
+  const Answer answer = Ask(*scheduler, request);
+  ASSERT_EQ(Joined(request.prompt, answer.tokens), texts[0]);
+  const int rejected = answer.outcome.drafted_tokens - answer.outcome.accepted_tokens;
+  EXPECT_GT(rejected, 20);
+  int rows = 0;
+  for (const ToyDies::Call& call : toy.dies->calls) {
+    if (rows >= 20) {
+      EXPECT_LE(call.rows, 5);
+    }
+    rows += call.rows;
+  }
+  EXPECT_EQ(rows, 20 + 59 + rejected);  // No token has run twice.
 }
 
 // Later prompts go on from earlier texts, so a rejected token in a page or a state would change their
@@ -378,6 +374,45 @@ INSTANTIATE_TEST_SUITE_P(All, DraftsOnDiesTest,
                            return IsUsual(variant) && variant.dies() <= 2;
                          })),
                          testing::PrintToStringParamName());
+
+TEST_P(DraftsOnDiesTest, EachSequenceOfAStepRollsBackToItsOwnWrongDraft) {
+  EngineCase test = {"qwen35", TinyModel("qwen35"), /*tokens=*/100, /*chunk=*/32, /*sequences=*/3};
+  TinyModel& m = test.model;
+  m.width = 64, m.ffn = 64, m.heads = 2, m.head_dim = 32, m.state_dim = 32;
+  CREATE_OR_GIVE_UP(engine, m.Build(), test, {{"draft", "lookup"}});
+  const std::vector<Token> texts[] = {RandomTokens(60, m.vocabulary, 1), RandomTokens(60, m.vocabulary, 2)};
+  const auto next_logits = [&](int sequence, const std::vector<Token>& text) {
+    return engine.Decode({{sequence, text[engine.Length(sequence)]}}, Engine::kAllLogits).value()[0].logits;
+  };
+  std::vector<std::vector<float>> expected[2];
+  for (const int sequence : {0, 1}) {
+    engine.Truncate(2, 0);
+    while (engine.Length(2) < 60) expected[sequence].push_back(next_logits(2, texts[sequence]));
+  }
+  for (int round = 0; round < 16; ++round) {
+    SCOPED_TRACE(round);
+    const int accepted[] = {round % 4, round / 4};
+    std::vector<Token> tokens[2];
+    std::vector<Engine::Run> runs;
+    for (const int sequence : {1, 0}) {
+      if (round % 8 == 0) engine.Truncate(sequence, 0);
+      const auto first = texts[sequence].begin() + engine.Length(sequence);
+      tokens[sequence].assign(first, first + 1 + accepted[sequence]);
+      tokens[sequence].resize(4, 7);
+      runs.emplace_back(Engine::Run{sequence, tokens[sequence]}).drafts = 3;
+    }
+    ASSERT_OK(engine.Step(runs, [](size_t, const Prediction&) { return absl::OkStatus(); }));
+    for (const int sequence : {round % 2, 1 - round % 2}) {
+      const int before = engine.Length(sequence);
+      ASSERT_OK(engine.Accept(sequence, accepted[sequence]));
+      ASSERT_EQ(engine.Length(sequence), before + 1 + accepted[sequence]);
+    }
+    for (const int sequence : {0, 1}) {
+      const int length = engine.Length(sequence);
+      ASSERT_EQ(next_logits(sequence, texts[sequence]), expected[sequence][length]) << sequence;
+    }
+  }
+}
 
 TEST_P(DraftsOnDiesTest, ASeedGivesTheSameTokensAndLogprobsWithAndWithoutDrafts) {
   for (const char* architecture : {"qwen3", "qwen35moe"}) {

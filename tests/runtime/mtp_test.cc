@@ -65,9 +65,11 @@ TEST_P(MtpTest, DraftsMatchTheReferenceAfterPromptsBatchesAndEachRollback) {
     for (const int accepted : {0, 2, 3, 1}) {
       std::vector<Token> tokens(from_held(length + 3).begin(), from_held(length + 3).end());
       std::fill(tokens.end() - (3 - accepted), tokens.end(), 7);
-      Engine::Run run = {1, tokens};
-      run.drafts = 3;
-      ASSERT_OK(engine.Step({{0, {5, 6}}, run}, [](size_t, const Prediction&) { return absl::OkStatus(); }));
+      const std::vector<Token> others = {5, 6, 8};
+      Engine::Run runs[] = {{0, others}, {1, tokens}};
+      runs[0].drafts = 2, runs[1].drafts = 3;
+      ASSERT_OK(engine.Step(runs, [](size_t, const Prediction&) { return absl::OkStatus(); }));
+      ASSERT_OK(engine.Accept(0, 1));
       ASSERT_OK(engine.Accept(1, accepted));
       check(length += accepted + 1);
     }

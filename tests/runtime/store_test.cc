@@ -140,7 +140,7 @@ class StoreTrial {
                                 store_.NextSnapshot(sequence) - held});
     if (count == 0) return;
     const bool fits = store_.MissingPages(sequence, held + count) <= store_.cache().available();
-    if (fits && !test_.hybrid && count < kMaxBatchRows && held + kMaxBatchRows <= kContext &&
+    if (fits && count < kMaxBatchRows && held + kMaxBatchRows <= kContext &&
         store_.MissingPages(sequence, held + kMaxBatchRows) <= store_.cache().available()) {
       ASSERT_NO_FATAL_FAILURE(AdvanceWithWrongDrafts(sequence, request, count));
       return NoteAdvance(request, count);

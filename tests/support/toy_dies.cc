@@ -66,6 +66,7 @@ void ToyDies::RunOne(const StepPlan::Run& run) {
   const auto slot = [&](int position) -> Token& {
     return pool_.at(run.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
   };
+  if (run.has_drafts) drafted_[run.sequence] = {run.position, {run.tokens.begin(), run.tokens.end()}};
   int end = run.position;
   for (const Token token : run.tokens) slot(end++) = token;
   std::vector<uint32_t> hashes(end);
@@ -97,6 +98,7 @@ absl::StatusOr<size_t> ToyDies::Run(absl::Span<const StepPlan> steps, absl::Func
     calls.push_back({step.rows, static_cast<int>(step.runs.size()), static_cast<int>(all_logits)});
     if (during_step) RETURN_IF_ERROR(during_step(step));
     rows_.clear();
+    drafted_.clear();
     for (const StepPlan::Run& run : step.runs) RunOne(run);
   } while (++done < steps.size() && go_on());
   return done;
@@ -150,6 +152,13 @@ absl::Status ToyDies::Copy(const Transfer& transfer) {
       std::memcpy(&states_.at(transfer.index), transfer.host, sizeof(uint32_t));
       break;
   }
+  return dead;
+}
+
+absl::Status ToyDies::RollBack(int sequence, int spare_state, int rows) {
+  const auto& [position, tokens] = drafted_.at(sequence);
+  uint32_t& state = states_.at(sequence) = position == 0 ? 0 : states_.at(spare_state);
+  for (int row = 0; row < rows; ++row) state = HashWith(state, tokens.at(row));
   return dead;
 }
 

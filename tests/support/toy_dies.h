@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "runtime/engine_internals.h"
@@ -32,6 +34,7 @@ class ToyDies : public StepRunner {
   absl::StatusOr<size_t> Run(absl::Span<const StepPlan> steps, absl::FunctionRef<bool()> go_on) override;
   absl::Status Predict(const StepPlan& step, Sink sink) override;
   absl::Status Copy(const Transfer& transfer) override;
+  absl::Status RollBack(int sequence, int spare_state, int rows) override;
   void BeginTrace() override {}
   const StepTrace& trace() override { return trace_; }
 
@@ -60,6 +63,7 @@ class ToyDies : public StepRunner {
   std::vector<uint32_t> states_;
   std::vector<uint32_t> rings_;  // The hash of all tokens up to each position.
   std::vector<uint32_t> rows_;   // The hash of all tokens up to each row of the last step.
+  std::map<int, std::pair<int, std::vector<Token>>> drafted_;  // Its runs with drafts: position and tokens.
 };
 
 // An engine over such dies, which it owns.

@@ -167,7 +167,9 @@ class BenchCommand final : public Command {
       }
       for (const int tokens : verifications_) {
         tests.push_back({ThroughputTest::Kind::kVerify, tokens, depth});
-        if (model_.config.draft == Draft::kMtp && tokens > 1)
+        if (tokens == 1) continue;
+        tests.emplace_back(ThroughputTest{ThroughputTest::Kind::kVerify, tokens, depth}).rejects = true;
+        if (model_.config.draft == Draft::kMtp)
           tests.push_back(
               {ThroughputTest::Kind::kVerify, tokens, depth, 1, /*sample=*/false, /*drafts=*/true});
       }

@@ -30,7 +30,7 @@ class Workload {
       return absl::OkStatus();
     }
     if (test_.kind == ThroughputTest::Kind::kVerify) {
-      for (int done = 0; done < tokens; done += test_.tokens)
+      for (int done = 0; done < tokens; done += test_.kept_tokens())
         RETURN_IF_ERROR(Timed(detail, [&] { return Verify(); }));
       return absl::OkStatus();
     }
@@ -62,7 +62,7 @@ class Workload {
     Engine::Run run = {0, tokens};
     run.drafts = test_.tokens - 1;
     RETURN_IF_ERROR(engine_.Step({run}, [](size_t, const Prediction&) { return absl::OkStatus(); }));
-    return run.drafts > 0 ? engine_.Accept(0, run.drafts) : absl::OkStatus();
+    return run.drafts > 0 ? engine_.Accept(0, test_.kept_tokens() - 1) : absl::OkStatus();
   }
 
   absl::Status Decode() {

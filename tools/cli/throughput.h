@@ -14,16 +14,17 @@ struct ThroughputTest {
   enum class Kind : uint8_t {
     kPrompt,      // Each sequence in turn prefills `tokens`.
     kGeneration,  // All sequences decode together, `tokens` times.
-    kVerify,      // kVerifySteps steps of one sequence, each of a token and `tokens` - 1 drafts, which are
-                  // accepted.
+    kVerify,      // kVerifySteps steps of one sequence, each of a token and `tokens` - 1 drafts.
   };
   static constexpr int kVerifySteps = 8;
 
-  int length() const { return kind == Kind::kVerify ? tokens * kVerifySteps : tokens; }
+  int kept_tokens() const { return rejects ? tokens - 1 : tokens; }  // Of a step under kVerify.
+  int length() const { return kind == Kind::kVerify ? kept_tokens() * kVerifySteps : tokens; }
 
-  // As "pp512", "tg128", "tg128+sample", "verify4" or "round4".
+  // As "pp512", "tg128", "tg128+sample", "verify4", "reject4" or "round4".
   std::string name() const {
-    if (kind == Kind::kVerify) return (drafts ? "round" : "verify") + std::to_string(tokens);
+    if (kind == Kind::kVerify)
+      return (drafts ? "round" : (rejects ? "reject" : "verify")) + std::to_string(tokens);
     return (kind == Kind::kPrompt ? "pp" : "tg") + std::to_string(tokens) + (sample ? "+sample" : "");
   }
 
@@ -38,6 +39,7 @@ struct ThroughputTest {
 
   bool drafts =
       false;  // Under kVerify, the MTP block first makes as many drafts. Random ones are still verified.
+  bool rejects = false;  // Under kVerify, the last draft is taken as wrong. Else all are accepted.
 };
 
 // Of the timed calls of the engine.
