@@ -52,6 +52,8 @@ def test_what_cannot_be_followed_is_refused(monkeypatch, opcode, operands):
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (0.9, 1), (1.1, 1)])
 def test_a_model_that_is_off_fails(issued, counted_loop, tmp_path, factor, status):
     modelled = round(factor * sum(count for _, count in issued(20)))
-    (tmp_path / "launches").write_text(f"_ZN6tandem4cuda6matvec6KernelILi1ELb0EEEvi 3 64 0 {modelled} 14000000\n")
+    (tmp_path / "launches").write_text(
+        f"_ZN6tandem4cuda6matvec6KernelILi1ELb0EEEvi 3 64 0 {modelled} 14000000\n"
+    )
     tool = [sys.executable, CHECKS / "issued.py", "--cuda", CUDA11, counted_loop, tmp_path / "launches"]
     assert ("correct workload.cc" in run(*tool, status=status).stderr) == bool(status)
