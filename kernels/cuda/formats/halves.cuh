@@ -23,8 +23,8 @@ TANDEM_DEVICE uint4 PackEight(float4 low, float4 high) {
 struct Eight {
   float4 low, high;
 
-  static TANDEM_DEVICE Eight Swapped(const float4 (&halves)[2], int distance) {
-    const bool second = (threadIdx.x & distance) != 0;
+  static TANDEM_DEVICE Eight Swapped(const float4 (&halves)[2], int lane, int distance) {
+    const bool second = (lane & distance) != 0;
     const float4 kept = second ? halves[1] : halves[0];
     const float4 given = second ? halves[0] : halves[1];
     const auto swap = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };

@@ -68,7 +68,7 @@ struct SlabValues {
   template <bool kHalves>
   TANDEM_DEVICE void Store(void* values, size_t slab, float scale) const {
     if constexpr (kHalves) {
-      const Eight eight = Eight::Swapped(halves, 1);
+      const Eight eight = Eight::Swapped(halves, LaneId(), 1);
       static_cast<uint4*>(values)[slab * kWarp + EightAt(LaneId() / 2 * 8 + LaneId() % 2 * (kSlabCols / 2))] =
           PackEight(eight.low * scale, eight.high * scale);
     } else {

@@ -110,7 +110,7 @@ struct HalfInputs {
     Staged& staged = *reinterpret_cast<Staged*>(out);
     const float largest = WarpLargest(fmaxf(Largest(values[0]), Largest(values[1])));
     const float divisor = PowerBelow(fminf(fmaxf(largest, 0x1p-60F), 0x1p120F)) * 0x1p-14F;
-    const Eight eight = Eight::Swapped(values, 2);
+    const Eight eight = Eight::Swapped(values, lane, 2);
     const float4 scale = unshift * Reciprocal(divisor);
     const uint4 packed = PackEight(eight.low * scale, eight.high * scale);
     // The sums cancel a code's zero, so they are of what has been rounded.
@@ -141,19 +141,20 @@ struct HalfInputs {
 
   template <typename Format>
   TANDEM_DEVICE void Multiply(const Format& weights, int first_col, float (&dots)[kInputs][2]) const {
-    float sums[4] = {dots[0][0], dots[kInputs - 1][0], dots[0][1], dots[kInputs - 1][1]};
     const auto fragment = [&](int col) {
       return uint4{Pair(weights, 0, col), Pair(weights, 1, col), Pair(weights, 0, col + 1),
                    Pair(weights, 1, col + 1)};
     };
 #pragma unroll
     for (int eight = 0; eight < 2; ++eight) {
+      const uint4 fragments[2] = {fragment(first_col + 4 * eight), fragment(first_col + 4 * eight + 2)};
       const uint4 x = column[first_col / 8 + eight];
-      MultiplyHalves(sums, fragment(first_col + 4 * eight), {x.x, x.y});
-      MultiplyHalves(sums, fragment(first_col + 4 * eight + 2), {x.z, x.w});
-    }
+      float sums[4] = {dots[0][0], dots[kInputs - 1][0], dots[0][1], dots[kInputs - 1][1]};
+      MultiplyHalves(sums, fragments[0], {x.x, x.y});
+      MultiplyHalves(sums, fragments[1], {x.z, x.w});
 #pragma unroll
-    for (int i = 0; i < 2 * kInputs; ++i) dots[i / 2][i % 2] = sums[i % 2 * 2 + i / 2];
+      for (int i = 0; i < 2 * kInputs; ++i) dots[i / 2][i % 2] = sums[i % 2 * 2 + i / 2];
+    }
   }
 
   TANDEM_DEVICE float Finish(int input, float sum) const {

@@ -207,8 +207,10 @@ struct Tally {
 absl::Status CheckDie(const KernelCase& test, const Checkpoint& model, const Expected& expected,
                       RunConfig config, Hooks hooks, Tally& tally) {
   int shapes = 0;
+  bool has_fast_matvec = false;
   hooks.opened = [&, also = hooks.opened](int die, Backend& backend) {
     if (test.every_shape) shapes = backend.info().launch_choices;
+    has_fast_matvec |= backend.info().tensor_cores;
     if (also) also(die, backend);
   };
   const auto run = [&](Math math, int shape, double& largest) -> absl::Status {
@@ -226,7 +228,10 @@ absl::Status CheckDie(const KernelCase& test, const Checkpoint& model, const Exp
   };
   RETURN_IF_ERROR(run(Math::kExact, 0, tally.exact));
   if (test.also_fast) RETURN_IF_ERROR(run(Math::kFast, 0, tally.fast));
-  for (int shape = 1; shape <= shapes; ++shape) RETURN_IF_ERROR(run(Math::kExact, shape, tally.exact));
+  for (int shape = 1; shape <= shapes; ++shape) {
+    RETURN_IF_ERROR(run(Math::kExact, shape, tally.exact));
+    if (has_fast_matvec) RETURN_IF_ERROR(run(Math::kFast, shape, tally.fast));
+  }
   tally.shapes = std::max(tally.shapes, shapes);
   return absl::OkStatus();
 }
@@ -282,6 +287,12 @@ std::vector<KernelCase> KernelCases() {
   wordy.width = 32;
   wordy.vocabulary = 20000;
   cases.push_back({kCandidates, wordy, {kCandidates, TypeName(DType::kF32)}});
+
+  TinyModel wide = Smallest("llama");  // Tensor cores split the columns of its last product.
+  wide.types = {DType::kQ3_K};
+  wide.ffn = 2304;
+  cases.push_back({"wide products", wide, {TypeName(DType::kQ3_K)}});
+  cases.back().also_fast = true;
 
   // On a K80, a block's share of this head is more than it multiplies in one round or writes in one run.
   TinyModel tall = Smallest("qwen35moe");
