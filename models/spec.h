@@ -138,7 +138,6 @@ struct Layer {
 struct Mtp {
   WeightId embedding_norm = kAbsent, hidden_norm = kAbsent;
   WeightId embedding_in = kAbsent, hidden_in = kAbsent;
-  WeightId identity = kAbsent;  // Norms exist only as inputs of products, and h is normed twice.
   Layer layer;
   WeightId head_norm = kAbsent;
 };

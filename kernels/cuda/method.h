@@ -11,7 +11,7 @@
 namespace tandem::cuda {
 
 enum class Method : uint8_t {
-  kMatVec,      // Gives each row the bits that it has alone.
+  kMatVec,      // In floats, it gives each row the bits that it has alone.
   kFloatTiles,  // Unpacks a weight once for up to 16 rows.
   kHalfTiles,   // Likewise for up to 48, on tensor cores.
   kFloatBlas,   // Expands the weights to memory.
@@ -50,8 +50,11 @@ inline constexpr int kMaxMatVecRows = 64;
 constexpr bool HasLinearCodes(DType type) {
   return IsQuantized(type) && LayoutOf(type).coding == Coding::kLinear;
 }
-constexpr bool MatVecUsesHalves(const Arithmetic& die, DType type) {
-  return die.tensor_cores && HasLinearCodes(type);
+
+// A single row waits on latency, which rounding its input would add to.
+constexpr bool MatVecUsesHalves(const Arithmetic& die, int rows) { return die.tensor_cores && rows > 1; }
+constexpr bool MatVecUsesHalves(const Arithmetic& die, DType type, int rows) {
+  return MatVecUsesHalves(die, rows) && HasLinearCodes(type);
 }
 
 // Rows of a dense product that share the matvec's blocks, and so the unpacking of each weight.

@@ -73,7 +73,7 @@ class Workload {
       std::vector<Factor> factors;
       for (int i = 0; i < parts.matvec.target_count; ++i) factors.push_back({parts.matvec.targets[i].matrix});
       const Matrix& first = parts.matvec.targets[0].matrix;
-      AddMatVec(MatVecGroup(step_.rows, MatVecUsesHalves(arithmetic_, first.type)), op.input.kind,
+      AddMatVec(MatVecGroup(step_.rows, MatVecUsesHalves(arithmetic_, first.type, step_.rows)), op.input.kind,
                 SlabCount(first), factors);
     }
     AddProducts(parts.floats);
@@ -187,7 +187,8 @@ class Workload {
       const double times = groups * std::max(used, 1);
       product.weight_bytes += times * Bytes(matrix);
       const int per_slab =
-          CountsOf(matrix.type).multiply[MatVecUsesHalves(arithmetic_, matrix.type) ? 0 : group / 2];
+          CountsOf(matrix.type)
+              .multiply[MatVecUsesHalves(arithmetic_, matrix.type, step_.rows) ? 0 : group / 2];
       product.instructions += times * Slabs(matrix) * (per_slab + kListItems / 32.0);
       results += times * matrix.rows_in_range();
       slabs += times * Slabs(matrix);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -35,16 +34,6 @@ Tensor HalfOfColumns(Tensor whole, size_t half) {
     return scratch;
   };
   return part;
-}
-
-Tensor IdentityMatrix(int size) {
-  const auto row = [size](int64_t index, uint8_t* scratch) {
-    const uint16_t one = 0x3C00;
-    std::memset(scratch, 0, sizeof(one) * size);
-    std::memcpy(scratch + sizeof(one) * index, &one, sizeof(one));
-    return scratch;
-  };
-  return {"identity", DType::kF16, 1, size, size, row};
 }
 
 }  // namespace
@@ -229,7 +218,6 @@ void SpecBuilder::AddMtp(absl::FunctionRef<Layer()> read_layer) {
             "the halves of its 'nextn.eh_proj.weight' share a block");
     mtp.embedding_in = Adopt({HalfOfColumns(*both, 0), Residual(), Residual(), /*is_matrix=*/true});
     mtp.hidden_in = Adopt({HalfOfColumns(*both, 1), Residual(), Residual(), /*is_matrix=*/true});
-    mtp.identity = Adopt({IdentityMatrix(width), Residual(), Residual(), /*is_matrix=*/true});
   }
   if (ok()) {
     spec_.mtp = mtp;

@@ -125,6 +125,7 @@ class Executor {
   absl::Status EnqueueHead(Outputs outputs);
   absl::Status FollowWithMtp(const StepPlan& step);
   absl::Status EnqueueUnrecorded(absl::Span<const Op> ops, const Step& step);
+  absl::Status EnqueueMtpStates(const float* residuals, int row, int rows);
   absl::Status EnqueueMtpInput(const StepPlan::Run& run, int row);
   absl::Status CopyRows(float* to, const float* from, size_t rows);
   float* LastResidual(int sequence) const;

@@ -26,30 +26,41 @@ absl::Status Executor::EnqueueUnrecorded(absl::Span<const Op> ops, const Step& s
   return absl::OkStatus();
 }
 
-// For the first token of a run, which is at `row`.
+// The block's rows from `row` on follow the model's `residuals`.
+absl::Status Executor::EnqueueMtpStates(const float* residuals, int row, int rows) {
+  if (rows == 0) return absl::OkStatus();
+  NormOp norm = program_.mtp->after_model;
+  norm.x = residuals;
+  norm.out += static_cast<size_t>(row) * spec_.width;
+  return residuals != nullptr ? backend_.Run(norm, MakeStep(rows))
+                              : backend_.Run(ClearOp{norm.out, spec_.width}, MakeStep(rows));
+}
+
+// For the first token of a run, which is at `row`. Zeros come before a sequence.
 absl::Status Executor::EnqueueMtpInput(const StepPlan::Run& run, int row) {
-  const size_t width = spec_.width;
-  float* earlier = program_.mtp->earlier + row * width;
-  if (run.position == 0) return backend_.Run(ClearOp{earlier, spec_.width}, MakeStep(1));
-  return CopyRows(earlier, LastResidual(run.sequence), 1);
+  return EnqueueMtpStates(run.position > 0 ? LastResidual(run.sequence) : nullptr, row, 1);
 }
 
 // Gives the block its keys and values for a step, from the model's true states. It is queued while the step
-// runs.
+// runs. The copies come before and after all kernels, which then overlap.
 absl::Status Executor::FollowWithMtp(const StepPlan& step) {
   const MtpProgram& mtp = *program_.mtp;
-  const size_t width = spec_.width;
+  const auto residual = [&](size_t row) { return program_.input.residual + row * spec_.width; };
   RETURN_IF_ERROR(CopyRows(mtp.embeddings, program_.host_input.residual, step.rows));
   int row = 0;
   for (const StepPlan::Run& run : step.runs) {
-    const size_t count = run.tokens.size();
-    const float* residuals = program_.input.residual + row * width;
+    const int count = static_cast<int>(run.tokens.size());
     RETURN_IF_ERROR(EnqueueMtpInput(run, row));
-    RETURN_IF_ERROR(CopyRows(mtp.earlier + (row + 1) * width, residuals, count - 1));
-    RETURN_IF_ERROR(CopyRows(LastResidual(run.sequence), residuals + (count - 1) * width, 1));
-    row += static_cast<int>(count);
+    RETURN_IF_ERROR(EnqueueMtpStates(residual(row), row + 1, count - 1));
+    row += count;
   }
-  return EnqueueUnrecorded(mtp.follow, MakeStep(step.rows, step.is_decode()));
+  RETURN_IF_ERROR(EnqueueUnrecorded(mtp.follow, MakeStep(step.rows, step.is_decode())));
+  size_t end = 0;
+  for (const StepPlan::Run& run : step.runs) {
+    end += run.tokens.size();
+    RETURN_IF_ERROR(CopyRows(LastResidual(run.sequence), residual(end - 1), 1));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Executor::RunMtp(const StepPlan& step, bool follows_draft) {
@@ -60,9 +71,9 @@ absl::Status Executor::RunMtp(const StepPlan& step, bool follows_draft) {
   RETURN_IF_ERROR(Stage(step));
   RETURN_IF_ERROR(CopyInput(/*rows=*/0));
   RETURN_IF_ERROR(CopyRows(mtp.embeddings, program_.host_input.residual, 1));
-  if (!follows_draft) RETURN_IF_ERROR(EnqueueMtpInput(step.runs[0], 0));
-  RETURN_IF_ERROR(EnqueueUnrecorded({follows_draft ? Op(mtp.chain) : mtp.draft[0]}, MakeStep(1)));
-  RETURN_IF_ERROR(EnqueueUnrecorded(absl::MakeSpan(mtp.draft).subspan(1), MakeStep(1)));
+  RETURN_IF_ERROR(follows_draft ? backend_.Run(mtp.after_draft, MakeStep(1))
+                                : EnqueueMtpInput(step.runs[0], 0));
+  RETURN_IF_ERROR(EnqueueUnrecorded(mtp.draft, MakeStep(1)));
   RETURN_IF_ERROR(CopyLogits(step.outputs));
   return Finish();
 }

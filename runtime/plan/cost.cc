@@ -344,7 +344,10 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
   double copy_us = 0;  // Of a recurrent state, which is read and written.
   for (size_t die = 0; die < programs.size(); ++die) {
     Program& program = programs[die];
-    if (program.mtp) drafts[die].decode = program.mtp->draft;
+    if (program.mtp) {
+      drafts[die].decode = program.mtp->draft;
+      drafts[die].decode.emplace_back(program.mtp->after_draft);
+    }
     rollbacks[die].decode = rollbacks[die].layers = program.rollback;
     if (program.head.target_count > 0)
       program.layers.insert(program.layers.end(), {program.head, program.candidates});
@@ -358,8 +361,9 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
   };
   const double plain_us = step_us(programs, 1);
   for (Program& program : programs) {
-    if (program.mtp)
-      program.layers.insert(program.layers.end(), program.mtp->follow.begin(), program.mtp->follow.end());
+    if (!program.mtp) continue;
+    program.layers.emplace_back(program.mtp->after_model);
+    program.layers.insert(program.layers.end(), program.mtp->follow.begin(), program.mtp->follow.end());
   }
   const double verify_us = step_us(programs, tokens) + copy_us + (tokens - 1) * step_us(drafts, 1);
   std::vector<double> rollback_us;  // By the drafts that were right.

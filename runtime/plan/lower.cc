@@ -472,20 +472,19 @@ class Lowering {
 
   // It comes after the head, so that it leaves the logits of a step alone.
   void AddMtp(const Mtp& block, MtpProgram& mtp) {
-    const auto product = [&](float* x, WeightId norm, WeightId matrix, float* out) {
-      ProjectOp op;
-      op.input = {Input::kRmsNorm, x, nullptr, Floats(norm), spec_.eps};
-      op.targets[op.target_count++] = {Place(matrix), nullptr, out};
-      Reserve(op, capacity_.step_rows());
-      return op;
-    };
     mtp.embeddings = Activations(spec_.width);
-    mtp.earlier = Activations(spec_.width);
     float* hidden = Activations(spec_.width);
     sum_ = residual_ = Activations(spec_.width);
-    mtp.chain = product(residual(), block.head_norm, block.identity, hidden);
-    mtp.draft = {product(mtp.earlier, spec_.head_norm, block.identity, hidden),
-                 product(mtp.embeddings, block.embedding_norm, block.embedding_in, residual())};
+    mtp.after_model = {nullptr, spec_.width, Floats(spec_.head_norm), spec_.eps, nullptr, 0, nullptr, hidden};
+    mtp.after_draft = mtp.after_model;
+    mtp.after_draft.x = residual();
+    mtp.after_draft.weight = Floats(block.head_norm);
+    const ProjectOp embedding_in = {
+        {Input::kRmsNorm, mtp.embeddings, nullptr, Floats(block.embedding_norm), spec_.eps},
+        {{Place(block.embedding_in), nullptr, residual()}},
+        /*target_count=*/1};
+    Reserve(embedding_in, capacity_.step_rows());
+    mtp.draft = {embedding_in};
     ProjectOntoSum(OpKind::kAttentionIn,
                    {Input::kRmsNorm, hidden, nullptr, Floats(block.hidden_norm), spec_.eps}, block.hidden_in);
     AddLayer(block.layer);

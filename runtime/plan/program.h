@@ -91,14 +91,14 @@ struct KvPool {
 // values for a token lie at that token's position, and so depend on no later token, as sharing a page
 // requires.
 struct MtpProgram {
-  std::vector<Op> draft;   // From `earlier` and `embeddings` to the candidates.
-  ProjectOp chain;         // In place of the first of those, for a draft that follows a draft.
+  // One of these comes first, and makes the state that a row follows: from a residual of the model, which is
+  // to be put in as `x`, or from that of the last draft.
+  NormOp after_model, after_draft;
+  std::vector<Op> draft;   // From that and `embeddings` to the candidates.
   std::vector<Op> follow;  // Only as far as the keys and values.
 
   float* embeddings = nullptr;  // [rows][width].
-  float* earlier =
-      nullptr;            // Likewise: the model's residual at the token before each row; zeros at position 0.
-  float* last = nullptr;  // [width], in sequence 0's recurrent state: the residual at its last token.
+  float* last = nullptr;        // [width], in sequence 0's recurrent state: the residual at its last token.
 };
 
 struct Program {

@@ -1,5 +1,6 @@
 // Each row of a decode step has the bits that it has alone, whichever rows share its weights. Under fast math
-// a GPU keeps to that for a few rows; more go by tiles, whose sums differ by their rounding.
+// a GPU keeps to that in the float matvec. On tensor cores, the matvec gives a row the bits that it has
+// beside one other. Those, and the sums of tiles, differ from a single row's by their rounding.
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -94,7 +95,7 @@ class BatchTest : public OpTest {
 
   template <typename AnyOp>
   cuda::Method MethodOf(const AnyOp& op, int sequences) const {
-    if (!GetParam().cuda || !fast() || sequences <= cuda::kFewRows) return cuda::Method::kMatVec;
+    if (!GetParam().cuda || !fast()) return cuda::Method::kMatVec;
     const auto die = cuda::Arithmetic::Of(backend().info());
     if constexpr (std::is_same_v<AnyOp, ProjectOp>) {
       if (cuda::ProjectParts(die, op, sequences).matvec.target_count > 0) return cuda::Method::kMatVec;
@@ -115,12 +116,20 @@ class BatchTest : public OpTest {
     }
     Execute(op, Batch::Decode(std::vector<int>(sequences)));
     std::vector<Floats> together;
-    std::vector<const float*> alone;
     for (size_t i = 0; i < outputs.size(); ++i) {
       together.push_back(Read(*outputs[i].first, before[i].size()));
-      alone.push_back(*outputs[i].first = Variable(before[i]));
+      *outputs[i].first = Variable(before[i]);
     }
     if (together == before) Fail("the batch wrote nothing");
+    const cuda::Method method = MethodOf(op, sequences);
+    const bool half_matvec = method == cuda::Method::kMatVec && backend().info().tensor_cores;
+    if (half_matvec) Execute(op, Batch::Decode({0, 0}));
+    std::vector<const float*> alone;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Floats two = Read(*outputs[i].first, half_matvec ? 2 * outputs[i].width : 0);
+      if (!std::equal(two.begin(), two.end(), together[i].begin())) Fail("two rows differ in a larger batch");
+      alone.push_back(*outputs[i].first = Variable(before[i]));
+    }
     for (int row = 0; row < sequences; ++row) {
       Execute(op, Batch::Decode({0}));
       for (const auto& input : inputs) *input.first += input.width;
@@ -131,10 +140,8 @@ class BatchTest : public OpTest {
       const Floats single = Read(alone[i], before[i].size());
       float largest = 0;
       for (const float value : single) largest = std::max(largest, std::abs(value));
-      const cuda::Method method = MethodOf(op, sequences);
-      const float bound = method == cuda::Method::kMatVec
-                              ? 0
-                              : (UsesHalves(method) ? kTensorCoreBound : kFloatBound) * largest;
+      const float rounding = method == cuda::Method::kMatVec ? 0 : kFloatBound;
+      const float bound = (half_matvec || UsesHalves(method) ? kTensorCoreBound : rounding) * largest;
       const auto agree = [&](float a, float b) { return std::abs(a - b) <= bound; };
       if (!std::equal(single.begin(), single.end(), together[i].begin(), agree))
         Fail(absl::StrFormat("output %d differs in a batch by more than %g", i, bound));

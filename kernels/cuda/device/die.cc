@@ -56,10 +56,9 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   // Graphs can hold such launches from CUDA 12.3 on.
   die->queue_.dependent_launch = architecture >= 90 && CUDART_VERSION >= 12000 && driver >= 12030;
   const std::string& name = die->info_.name;
-  die->tuner_.emplace(
-      absl::StrCat(name.substr(0, name.rfind(" (")), ", ", die->queue_.sms, " SMs, sm_", architecture,
-                   " code of CUDA ", CUDART_VERSION / 1000, die->info_.tensor_cores ? ", tensor cores" : ""),
-      die->queue_.dependent_launch, options.launch_choice);
+  die->tuner_.emplace(absl::StrCat(name.substr(0, name.rfind(" (")), ", ", die->queue_.sms, " SMs, sm_",
+                                   architecture, " code of CUDA ", CUDART_VERSION / 1000),
+                      die->queue_.dependent_launch, options.launch_choice);
   die->info_.launch_choices = die->tuner_->MostChoices();
   if (die->queue_.dependent_launch) {
     ASSIGN_OR_RETURN(die->hints_, die->Allocate(kHints * sizeof(float)));

@@ -25,7 +25,7 @@ void SetFactors(Team& team) {
   team.sum_factor = std::ldexp(Format::kZero != 0 ? -Format::kZero : 1.0F, kProductExponent);
 }
 
-Team TeamFor(const Queue& queue, DType type, int first_tile) {
+Team TeamFor(const Queue& queue, int rows, DType type, int first_tile) {
   Team team = {};
   team.first_tile = first_tile;
   team.type = type;
@@ -36,7 +36,7 @@ Team TeamFor(const Queue& queue, DType type, int first_tile) {
   WithFormat(type, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
     if constexpr (Format::kQuantized) {
-      team.halves = MatVecUsesHalves(queue.arithmetic, type);
+      team.halves = MatVecUsesHalves(queue.arithmetic, type, rows);
       team.halves ? SetFactors<Format, matvec::HalfInputs<1>>(team)
                   : SetFactors<Format, matvec::FloatInputs<1>>(team);
       team.quantized = true;
@@ -70,7 +70,7 @@ void Stack(const Queue& queue, Job& job, const Matrix& matrix, int used, const f
   part.span = CeilDiv(matrix.rows_in_range(), TileRows(matrix.type));
   part.first = team != nullptr ? team->first_tile + team->tiles : 0;
   if (team == nullptr || team->type != matrix.type)
-    team = &(job.teams[job.team_count++] = TeamFor(queue, matrix.type, part.first));
+    team = &(job.teams[job.team_count++] = TeamFor(queue, job.rows, matrix.type, part.first));
   team->tiles += part.copies * part.span;
 }
 
@@ -156,7 +156,7 @@ void LaunchBlocks(Queue& queue, Job& job, int tiles) {
   const int group = GroupFor(queue, job, tiles);
   const int groups = CeilDiv(job.rows, group);
   // Also for types that stay in floats: a layer that keeps to one kernel finds its code in the cache.
-  const bool halves = queue.arithmetic.tensor_cores && group <= kMaxHalfGroup;
+  const bool halves = MatVecUsesHalves(queue.arithmetic, job.rows) && group <= kMaxHalfGroup;
   const bool lean = matvec::IsLean(group, halves);
   const Tuning tuning =
       queue.tuning.shape > 0 ? queue.tuning : RuleOfThumb(queue, job, tiles * groups, group, lean);
@@ -259,7 +259,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
   shared.gate = op.shared_gate;
 
   const auto launch = [&](DType type, int first, int slabs) {
-    job.teams[0] = TeamFor(queue, type, op.down.first_row / TileRows(type));
+    job.teams[0] = TeamFor(queue, job.rows, type, op.down.first_row / TileRows(type));
     job.teams[0].tiles = CeilDiv(op.down.rows_in_range(), TileRows(type));
     job.team_count = 1;
     LaunchJob(queue, job, first, slabs);

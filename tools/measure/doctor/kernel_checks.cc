@@ -207,10 +207,8 @@ struct Tally {
 absl::Status CheckDie(const KernelCase& test, const Checkpoint& model, const Expected& expected,
                       RunConfig config, Hooks hooks, Tally& tally) {
   int shapes = 0;
-  bool has_fast_matvec = false;
   hooks.opened = [&, also = hooks.opened](int die, Backend& backend) {
     if (test.every_shape) shapes = backend.info().launch_choices;
-    has_fast_matvec |= backend.info().tensor_cores;
     if (also) also(die, backend);
   };
   const auto run = [&](Math math, int shape, double& largest) -> absl::Status {
@@ -228,10 +226,7 @@ absl::Status CheckDie(const KernelCase& test, const Checkpoint& model, const Exp
   };
   RETURN_IF_ERROR(run(Math::kExact, 0, tally.exact));
   if (test.also_fast) RETURN_IF_ERROR(run(Math::kFast, 0, tally.fast));
-  for (int shape = 1; shape <= shapes; ++shape) {
-    RETURN_IF_ERROR(run(Math::kExact, shape, tally.exact));
-    if (has_fast_matvec) RETURN_IF_ERROR(run(Math::kFast, shape, tally.fast));
-  }
+  for (int shape = 1; shape <= shapes; ++shape) RETURN_IF_ERROR(run(Math::kExact, shape, tally.exact));
   tally.shapes = std::max(tally.shapes, shapes);
   return absl::OkStatus();
 }
