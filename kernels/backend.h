@@ -65,6 +65,20 @@ class Backend {
   // Between die and host memory, in any direction.
   virtual absl::Status Copy(void* to, const void* from, size_t bytes) = 0;
 
+  // The next three bring weights that stay in host memory, in the CPU's layout. As they stand they serve a
+  // die that has that memory and layout itself.
+
+  // Lets the die read this memory at the bus's rate, for as long as the result lives.
+  virtual absl::StatusOr<Memory> Pin(std::byte* /*host*/, size_t /*bytes*/) { return Memory(); }
+
+  // A Copy to the die that runs beside the work that is queued after it, up to the next LoadPanels.
+  virtual absl::Status Prefetch(void* to, const void* from, size_t bytes) { return Copy(to, from, bytes); }
+
+  // Queues the filling of `matrix` from `panels` in die memory.
+  virtual absl::Status LoadPanels(const Matrix& matrix, const std::byte* panels) {
+    return Copy(const_cast<std::byte*>(matrix.data), panels, footprint().MatrixBytes(matrix));
+  }
+
   // Results repeat bit for bit.
   virtual absl::Status Run(const Op& op, const Step& step) = 0;
 

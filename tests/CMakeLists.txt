@@ -48,7 +48,7 @@ endif()
 
 tandem_test(quant SOURCES kernels/base/*.cc kernels/quant/*.cc LINKS tandem_quant)
 set_source_files_properties(kernels/base/signal_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # For its #undef.
-tandem_test(gpu_formats SOURCES kernels/cuda/*.cc LINKS tandem_quant)
+tandem_test(gpu_formats SOURCES kernels/cuda/*.cc LINKS tandem_quant tandem_cpu)
 target_include_directories(gpu_formats_test BEFORE PRIVATE kernels/cuda/host)
 target_compile_options(gpu_formats_test PRIVATE -Wno-unknown-pragmas)
 tandem_test(ops SOURCES kernels/*.cc LINKS tandem_cpu tandem_quant tandem_comm_cuda)

@@ -48,10 +48,9 @@ Crowding crowding;
 
 }  // namespace
 
-bool Signal::Poll(absl::FunctionRef<bool()> ready) {
+bool Signal::Poll(absl::FunctionRef<bool()> ready) const {
   constexpr int kSpins = 500;
   constexpr int kCrowdedSpins = 50;
-  constexpr std::chrono::microseconds kYieldTime{300};
   SteadyClock::time_point now = SteadyClock::now();
   const bool crowded = crowding.Holds(now);
   for (int spin = 0; spin < (crowded ? kCrowdedSpins : kSpins); ++spin) {
@@ -60,7 +59,7 @@ bool Signal::Poll(absl::FunctionRef<bool()> ready) {
   }
   if (crowded) return false;
   now = SteadyClock::now();
-  for (const SteadyClock::time_point end = now + kYieldTime; now < end;) {
+  for (const SteadyClock::time_point end = now + yield_time_; now < end;) {
     std::this_thread::yield();
     const SteadyClock::time_point yielded = std::exchange(now, SteadyClock::now());
     crowding.Note(yielded, now);

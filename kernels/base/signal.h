@@ -16,6 +16,11 @@ namespace tandem {
 // (sequential) order.
 class Signal {
  public:
+  static constexpr std::chrono::microseconds kUsualYieldTime{300};
+
+  Signal() = default;
+  explicit Signal(std::chrono::microseconds yield_time) : yield_time_(yield_time) {}
+
   // Returns false if `ready()` is still false when the process has run for `limit`.
   template <typename Ready>
   bool Await(const Ready& ready, absl::Duration limit = absl::InfiniteDuration()) {
@@ -42,8 +47,9 @@ class Signal {
 
  private:
   // Waits without sleeping, for as long as that pays.
-  static bool Poll(absl::FunctionRef<bool()> ready);
+  bool Poll(absl::FunctionRef<bool()> ready) const;
 
+  const std::chrono::microseconds yield_time_ = kUsualYieldTime;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -54,6 +54,7 @@ absl::Status Run(const ClearOp& op, const Context& context) {
 namespace {
 
 constexpr int kPrefillRows = 256;
+constexpr std::chrono::microseconds kBetweenBursts{3000};  // Ten layers of the 35B on a K80.
 constexpr size_t kLoadPieceBytes = size_t{256} << 10;
 
 // Round figures for predictions, not measurements. Memory, which the dies share, caps the rate of reading.
@@ -81,7 +82,7 @@ constexpr Build kBuilds[] = {
 #endif
 };
 
-class CpuFootprint final : public Footprint {
+class PanelFootprint final : public Footprint {
  public:
   size_t MatrixBytes(const Matrix& matrix) const override { return PanelOffset(matrix, matrix.count, 0); }
 
@@ -93,20 +94,17 @@ class CpuFootprint final : public Footprint {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CpuOptions& options)
-      : build_(kBuilds[static_cast<int>(options.instructions)]), math_(options.math) {
-    info_.name = absl::StrFormat("CPU die %d (%s, %d thread%s)", options.index, build_.name, options.threads,
-                                 options.threads == 1 ? "" : "s");
+      : build_(kBuilds[static_cast<int>(options.instructions)]),
+        math_(options.math),
+        info_(DescribeCpuDie(options)),
+        pool_(options.bursts ? kBetweenBursts : Signal::kUsualYieldTime) {
     info_.free_bytes = AvailableMemoryBytes() / options.dies;
-    info_.prefill_rows = kPrefillRows;
-    info_.read_gb_per_s = std::min(kThreadGbPerS * options.threads, kMemoryGbPerS / options.dies);
-    info_.launch_us = kOpUs + kOpUsPerExtraThread * (options.threads - 1);
-    info_.prefill_tflops = kThreadTflops * options.threads;
   }
 
   absl::Status Start(int threads) { return pool_.Start(threads); }
 
   const DieInfo& info() const override { return info_; }
-  const Footprint& footprint() const override { return footprint_; }
+  const Footprint& footprint() const override { return CpuFootprint(); }
   absl::Status Bind() override { return absl::OkStatus(); }
   absl::StatusOr<Memory> Allocate(size_t bytes) override { return MapZeroedPages(bytes); }
   absl::StatusOr<Memory> AllocateHost(size_t bytes) override { return MapZeroedPages(bytes); }
@@ -164,7 +162,6 @@ class CpuBackend final : public Backend {
   Build build_;
   Math math_;
   DieInfo info_;
-  CpuFootprint footprint_;
   ThreadPool pool_;
 };
 
@@ -186,6 +183,23 @@ InstructionSet BestInstructionSet() {
 #else
   return InstructionSet::kPortable;
 #endif
+}
+
+DieInfo DescribeCpuDie(const CpuOptions& options) {
+  DieInfo info;
+  info.name = absl::StrFormat("CPU die %d (%s, %d thread%s)", options.index,
+                              cpu::kBuilds[static_cast<int>(options.instructions)].name, options.threads,
+                              options.threads == 1 ? "" : "s");
+  info.prefill_rows = cpu::kPrefillRows;
+  info.read_gb_per_s = std::min(cpu::kThreadGbPerS * options.threads, cpu::kMemoryGbPerS / options.dies);
+  info.launch_us = cpu::kOpUs + cpu::kOpUsPerExtraThread * (options.threads - 1);
+  info.prefill_tflops = cpu::kThreadTflops * options.threads;
+  return info;
+}
+
+const Footprint& CpuFootprint() {
+  static const cpu::PanelFootprint footprint;
+  return footprint;
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const CpuOptions& options) {

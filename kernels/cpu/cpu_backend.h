@@ -23,10 +23,15 @@ struct CpuOptions {
   int threads = 1;  // Counting the one that calls the backend.
   Math math = Math::kFast;
   InstructionSet instructions = BestInstructionSet();
+  bool bursts = false;  // Its ops come with another die's work between them, which its threads wait out awake.
 };
 
 // A die made of host threads. Ops are done when Run returns; results do not depend on `threads`.
 absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const CpuOptions& options);
+
+// The name and the rates of such a die, without its free memory; and the memory that its ops need.
+DieInfo DescribeCpuDie(const CpuOptions& options);
+const Footprint& CpuFootprint();
 
 // Processors that this process may use, after affinity masks and container quotas.
 int UsableProcessors();

@@ -1,7 +1,9 @@
 #include "kernels/cpu/host.h"
 
+#include <linux/mempolicy.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -96,6 +98,13 @@ absl::StatusOr<Memory> MapZeroedPages(size_t bytes) {
   // Streaming weights through small pages is bound by address translation. Only a hint, so it may fail.
   madvise(pages, length, MADV_HUGEPAGE);
   return Memory(static_cast<std::byte*>(pages), [length](std::byte* start) { munmap(start, length); });
+}
+
+void InterleaveOverSockets(std::byte* pages, size_t bytes) {
+  constexpr size_t kMostNodes = 1024;
+  uint64_t nodes[kMostNodes / 64] = {};
+  if (syscall(SYS_get_mempolicy, nullptr, nodes, kMostNodes, nullptr, MPOL_F_MEMS_ALLOWED) == 0)
+    syscall(SYS_mbind, pages, bytes, MPOL_INTERLEAVE, nodes, kMostNodes, 0);
 }
 
 }  // namespace cpu

@@ -21,4 +21,8 @@ size_t AvailableMemoryBytes(const std::string& root = "");
 // Pages that cost nothing, and read as zeros, until they are written.
 absl::StatusOr<Memory> MapZeroedPages(size_t bytes);
 
+// Has such pages dealt out in turn to the memory of all sockets, so that reading them draws on all of it.
+// Where the system forbids that, each still goes to the socket of the thread that first writes it.
+void InterleaveOverSockets(std::byte* pages, size_t bytes);
+
 }  // namespace tandem::cpu

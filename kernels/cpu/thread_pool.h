@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <thread>
 #include <vector>
 
@@ -14,7 +15,8 @@ namespace tandem::cpu {
 // helpers, so one that the system has descheduled between items delays nobody.
 class ThreadPool {
  public:
-  ThreadPool() = default;
+  // Helpers go to sleep once no loop has come for `wakeful`.
+  explicit ThreadPool(std::chrono::microseconds wakeful = Signal::kUsualYieldTime) : started_(wakeful) {}
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();

@@ -44,6 +44,9 @@ cudaError_t CompiledArchitecture(int* architecture);
 // Turns `tiles` tiles from `first_tile` on, whose rows are at `rows` in file layout, into the device's.
 void LaunchRepack(Queue& queue, const Matrix& matrix, int first_tile, int tiles, const uint8_t* rows);
 
+// Likewise all of a matrix, from the CPU's layout.
+void LaunchRepackPanels(Queue& queue, const Matrix& matrix, const std::byte* panels);
+
 // `mailbox` is read only if the op has a barrier.
 void LaunchMatVec(Queue& queue, const ProjectOp& op, const Step& step, const Mailbox& mailbox);
 void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/cuda/device/errors.h"
+#include "kernels/cuda/device/prefetcher.h"
 #include "kernels/cuda/device/uploader.h"
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/scratch.h"
@@ -135,7 +136,7 @@ absl::StatusOr<Memory> Die::AllocateWeights(size_t bytes, size_t resident_bytes)
 }
 
 absl::Status Die::SettleWeights() {
-  return managed_ && info_.can_page ? Prefetch(*managed_, stream()) : absl::OkStatus();
+  return managed_ && info_.can_page ? cuda::Prefetch(*managed_, stream()) : absl::OkStatus();
 }
 
 absl::Status Die::LoadMatrix(const Matrix& matrix, RowSource source) {
@@ -144,6 +145,28 @@ absl::Status Die::LoadMatrix(const Matrix& matrix, RowSource source) {
 
 absl::Status Die::Copy(void* to, const void* from, size_t bytes) {
   return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "cudaMemcpyAsync");
+}
+
+absl::StatusOr<Memory> Die::Pin(std::byte* host, size_t bytes) {
+  RETURN_IF_CUDA_ERROR(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
+  return Memory(host, [device = device_](std::byte* pinned) {
+    cudaSetDevice(device);
+    cudaHostUnregister(pinned);
+  });
+}
+
+absl::Status Die::Prefetch(void* to, const void* from, size_t bytes) {
+  if (prefetcher_ == nullptr) {
+    ASSIGN_OR_RETURN(prefetcher_, Prefetcher::Create());
+  }
+  return prefetcher_->Start(stream(), to, from, bytes);
+}
+
+absl::Status Die::LoadPanels(const Matrix& matrix, const std::byte* panels) {
+  if (prefetcher_ != nullptr) RETURN_IF_ERROR(prefetcher_->Join(stream()));
+  LaunchRepackPanels(queue_, matrix, panels);
+  queue_.follows_kernel = false;  // Kernels fetch weights before the previous kernel has ended.
+  return TakeLaunchError();
 }
 
 absl::Status Die::Run(const Op& op, const Step& step) {

@@ -14,6 +14,7 @@
 
 namespace tandem::cuda {
 
+class Prefetcher;
 class Uploader;
 
 using Event = std::unique_ptr<CUevent_st, std::function<void(cudaEvent_t)>>;
@@ -34,6 +35,9 @@ class Die final : public Backend {
   absl::Status SettleWeights() override;
   absl::Status LoadMatrix(const Matrix& matrix, RowSource source) override;
   absl::Status Copy(void* to, const void* from, size_t bytes) override;
+  absl::StatusOr<Memory> Pin(std::byte* host, size_t bytes) override;
+  absl::Status Prefetch(void* to, const void* from, size_t bytes) override;
+  absl::Status LoadPanels(const Matrix& matrix, const std::byte* panels) override;
   absl::Status Run(const Op& op, const Step& step) override;
   absl::Status Tune(absl::Span<const Op> ops, const Step& step, LaunchShapes& known) override;
   absl::Status Stamp(uint64_t* time) override;
@@ -91,6 +95,7 @@ class Die final : public Backend {
   Memory blas_workspace_;
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<Uploader> uploader_;
+  std::unique_ptr<Prefetcher> prefetcher_;  // From the first Prefetch on.
 };
 
 }  // namespace tandem::cuda

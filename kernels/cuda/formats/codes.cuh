@@ -47,7 +47,8 @@ struct LinearCodes {
 
   // Windows follow each other, except those of 24 bits: three start a word each, and the fourth is made of
   // those words' top bytes.
-  static TANDEM_DEVICE void Pack(const FileLane<kType>& file, uint32_t (&words)[kWords]) {
+  template <typename Lane>
+  static TANDEM_DEVICE void Pack(const Lane& file, uint32_t (&words)[kWords]) {
 #pragma unroll 1
     for (int index = 0; index < 2 * kLaneCols / kWindow; ++index) {
       uint32_t window = 0;
@@ -104,7 +105,8 @@ struct BookCodes {
     return table;
   }
 
-  static TANDEM_DEVICE void Pack(const FileLane<kType>& file, uint32_t (&words)[kWords]) {
+  template <typename Lane>
+  static TANDEM_DEVICE void Pack(const Lane& file, uint32_t (&words)[kWords]) {
 #pragma unroll 1
     for (int i = 0; i < 2 * kLaneCols; ++i)
       words[i / 8] |= file.Code(i / kLaneCols, i % kLaneCols) << (i % 4 * 8 + i / 4 % 2 * 4);

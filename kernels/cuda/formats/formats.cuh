@@ -65,8 +65,9 @@ struct Slab {
   Planes<Type::kWords> planes;
   typename Type::Side side;
 
-  // Writes one lane's part.
-  TANDEM_DEVICE void Pack(const FileLane<Type::kType>& file) {
+  // Writes one lane's part, from a FileLane or a PanelLane.
+  template <typename Lane = FileLane<Type::kType>>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t words[Type::kWords] = {};
     Type::Pack(file, words);
     for (int i = 0; i + 4 <= Type::kWords; i += 4)

@@ -14,8 +14,8 @@ constexpr uint32_t kGridLowBits = 0x041041;  // The lowest bit of each code of a
 // second. Rotated right by this, a word has a window's signs at kGridLowBits; the eight rotations tile it.
 TANDEM_DEVICE int SignRotation(int col) { return col / 16 * 8 + col / 8 % 2; }
 
-template <DType kType>
-TANDEM_DEVICE uint2 PackSigns(const FileLane<kType>& file, int row) {
+template <typename Lane>
+TANDEM_DEVICE uint2 PackSigns(const Lane& file, int row) {
   uint2 words = {};
 #pragma unroll 1
   for (int col = 0; col < kLaneCols; col += 8) {
@@ -36,7 +36,8 @@ struct Iq3SSide : SideOf<kType> {
   uint16_t inner[kWarp];
   uint32_t units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     const uint2 upper = PackSigns(file, 0);
     const uint2 lower = PackSigns(file, 1);
     signs[file.lane] = {upper.x, upper.y, lower.x, lower.y};
@@ -73,7 +74,8 @@ struct Iq3XxsSide : SideOf<kType> {
   uint4 signs[kWarp];
   uint32_t units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     const auto with_scales = [&](int row) {
       uint2 words = PackSigns(file, row);
       words.y &= ~kScaleBits;
@@ -149,7 +151,8 @@ struct GridCodes {
     return table;
   }
 
-  static TANDEM_DEVICE void Pack(const FileLane<kType>& file, uint32_t (&words)[kWords]) {
+  template <typename Lane>
+  static TANDEM_DEVICE void Pack(const Lane& file, uint32_t (&words)[kWords]) {
 #pragma unroll 1
     for (int i = 0; i < 2 * kLaneCols; i += 4)
       WriteBits(file.Code(i / kLaneCols, i % kLaneCols), 2 + i / 4 * kIndexBits, words);

@@ -30,11 +30,16 @@ struct FileLane {
   TANDEM_DEVICE uint32_t Scale(int row, int group) const { return At(row, 0).Scale(Group(group)); }
   TANDEM_DEVICE uint32_t Min(int row, int group) const { return At(row, 0).Min(Group(group)); }
 
-  // The upper row's unit and above it the lower row's; with `which` 1, those of their minima.
-  TANDEM_DEVICE uint32_t Units(int which = 0) const {
+  // The half by which a block's weights are scaled; with `which` 1, that of its minima. MXFP4 has an
+  // exponent.
+  TANDEM_DEVICE uint32_t Unit(int row, int col, int which = 0) const {
     constexpr int kAt = LayoutOf(kType).unit_at;
-    return At(0, 0).Half(kAt + 2 * which) | At(1, 0).Half(kAt + 2 * which) << 16;
+    return At(row, col).Half(kAt + 2 * which);
   }
+  TANDEM_DEVICE uint32_t Exponent(int row, int col) const { return At(row, col).bytes[0]; }
+
+  // The upper row's unit, and above it the lower row's.
+  TANDEM_DEVICE uint32_t Units(int which = 0) const { return Unit(0, 0, which) | Unit(1, 0, which) << 16; }
 };
 
 TANDEM_DEVICE uint32_t RotateRight(uint32_t word, int bits) {

@@ -28,8 +28,9 @@ template <DType kType>
 struct HalfSide : SideOf<kType> {
   uint2 halves[kWarp];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
-    const auto pair = [&](int row) { return file.At(row, 0).Half(0) | file.At(row, 32).Half(0) << 16; };
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
+    const auto pair = [&](int row) { return file.Unit(row, 0) | file.Unit(row, 32) << 16; };
     halves[file.lane] = {pair(0), pair(1)};
   }
   using Loaded = uint2;
@@ -47,10 +48,9 @@ template <DType kType>
 struct TwoHalvesSide : SideOf<kType> {
   uint4 halves[kWarp];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
-    const auto pair = [&](int row, int col) {
-      return file.At(row, col).Half(0) | file.At(row, col).Half(2) << 16;
-    };
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
+    const auto pair = [&](int row, int col) { return file.Unit(row, col) | file.Unit(row, col, 1) << 16; };
     halves[file.lane] = {pair(0, 0), pair(0, 32), pair(1, 0), pair(1, 32)};
   }
   using Loaded = uint4;
@@ -68,9 +68,10 @@ template <DType kType>
 struct ExponentSide : SideOf<kType> {
   uint32_t exponents[kWarp];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t word = 0;
-    for (int i = 0; i < 4; ++i) word |= uint32_t{file.At(i / 2, i % 2 * 32).bytes[0]} << 8 * i;
+    for (int i = 0; i < 4; ++i) word |= file.Exponent(i / 2, i % 2 * 32) << 8 * i;
     exponents[file.lane] = word;
   }
   using Loaded = uint32_t;
@@ -152,7 +153,8 @@ struct Q3KSide : SideOf<kType> {
     return __ldcs(reinterpret_cast<const uint16_t*>(units) + (lane >> 1));
   }
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t values[8];
     for (int i = 0; i < 8; ++i) values[i] = file.Scale(i / 4, i % 4);
     inner.Pack(file.lane, values);
@@ -170,7 +172,8 @@ struct Q6KSide : SideOf<kType> {
   uint2 inner[kWarp];
   uint32_t units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t words[2] = {};
     for (int i = 0; i < 8; ++i) WriteBits(file.Scale(i / 4, i % 4) & 0xFF, 8 * i, words);
     inner[file.lane] = {words[0], words[1]};
@@ -187,7 +190,8 @@ struct Q2KSide : SideOf<kType> {
   uint2 inner[kWarp];
   uint2 units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t words[2] = {};
     for (int i = 0; i < 8; ++i)
       WriteBits(file.Scale(i / 4, i % 4) | file.Min(i / 4, i % 4) << 4, 8 * i, words);
@@ -215,7 +219,8 @@ struct MinSide : SideOf<kType> {
   SixBitPlanes inner;  // Four scales, then four minima.
   uint2 units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t values[8];
     for (int i = 0; i < 4; ++i) {
       values[i] = file.Scale(i / 2, i % 2);
@@ -247,7 +252,8 @@ struct Iq4XsSide : SideOf<kType> {
   uint8_t highs[kWarp];
   uint32_t units[kWarp / 4];
 
-  TANDEM_DEVICE void Pack(const FileLane<kType>& file) {
+  template <typename Lane>
+  TANDEM_DEVICE void Pack(const Lane& file) {
     uint32_t word = 0;
     for (int i = 0; i < 3; ++i)
       word |= ((file.Scale(i / 2, i % 2) & 63) << 2 | (file.Scale(1, 1) >> 2 * i & 3)) << 8 * i;
