@@ -23,6 +23,7 @@ constexpr int kMaxDies = RunConfig::kMaxDies;
 constexpr int kMaxContext = 1 << 24;
 constexpr int kMaxChunk = 8192;
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxHostLayers = 1024;
 constexpr double kMaxTimeoutSeconds = 86400;
 constexpr double kMaxLayerShare = 1e9;
 constexpr double kMaxDieBytes = 0x1p50;
@@ -122,6 +123,16 @@ std::string ParseDraftTokens(const std::string& text, int& field) {
   }
   const std::string allowed = ParseCount(text, 1, RunConfig::kMaxDraftTokens, field);
   return allowed.empty() ? "" : "auto, or " + allowed;
+}
+
+std::string ParseHostExperts(const std::string& text, std::optional<int>& field) {
+  int layers = 0;
+  if (text != "auto" && text != "off") {
+    const std::string allowed = ParseCount(text, 0, kMaxHostLayers, layers);
+    if (!allowed.empty()) return "auto, off, or " + allowed;
+  }
+  field = text == "auto" ? std::nullopt : std::optional(layers);
+  return "";
 }
 
 bool AreShares(const std::vector<double>& shares) {
@@ -280,6 +291,13 @@ constexpr OptionEntry kOptions[] = {
     {{"die-memory", "A cap on all that one die holds, as 11441MiB or 8GiB. Default: its free memory"},
      [](const std::string& text, RunConfig& config) { return ParseBytes(text, config.die_memory); },
      [](const RunConfig& config) { return Bytes(config.die_memory); }},
+    {{"host-experts",
+      "auto (only if the dies are too small); off; or the number of layers whose routed experts stay in host "
+      "memory"},
+     [](const std::string& text, RunConfig& config) { return ParseHostExperts(text, config.host_experts); },
+     [](const RunConfig& config) {
+       return config.host_experts == 0 ? "off" : Count(config.host_experts.value_or(0));
+     }},
     {{"threads", "Host threads in all. Default: one per processor"},
      [](const std::string& text, RunConfig& config) {
        return ParseCount(text, 1, kMaxThreads, config.threads);
@@ -318,6 +336,8 @@ absl::Status CheckRanges(const RunConfig& config) {
                                config.draft_tokens));
   }
   if (config.tp_size < 0) return Refuse(absl::StrCat(Option("tp-size"), " cannot be negative"));
+  if (config.host_experts.value_or(0) < 0)
+    return Refuse(absl::StrCat(Option("host-experts"), " cannot be negative"));
   if (config.stream_share && !(*config.stream_share >= 0 && *config.stream_share <= 1)) {
     return Refuse(absl::StrCat(Option("stream-share"), " is a fraction from 0 to 1"));
   }

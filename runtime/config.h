@@ -66,6 +66,8 @@ struct RunConfig {
   std::optional<double> stream_share;  // Of the rows, for the helping die. Empty: measured at start-up.
   MemoryKind memory = MemoryKind::kDevice;
   size_t die_memory = 0;  // A cap in bytes on all that one die holds. 0: none.
+  // Layers whose routed experts stay in host memory. Empty: as few as the dies' memory allows.
+  std::optional<int> host_experts;
   KernelSet kernels = KernelSet::kAuto;
   std::string nccl_lib;  // Empty: libnccl.so.2, wherever the loader finds it.
 

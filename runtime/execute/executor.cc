@@ -12,6 +12,7 @@
 #include "kernels/base/status.h"
 #include "kernels/cuda/device/profiler_range.h"
 #include "kernels/row_slice.h"
+#include "runtime/plan/host_lowering.h"
 #include "runtime/plan/lower.h"
 
 namespace tandem {
@@ -41,12 +42,16 @@ absl::Status Executor::Allocate(const Regions<size_t>& bytes, size_t paged_bytes
   ASSIGN_OR_RETURN(memory_.work, backend_.Allocate(bytes.work));
   ASSIGN_OR_RETURN(memory_.host, backend_.AllocateHost(bytes.host));
   ASSIGN_OR_RETURN(memory_.weights, backend_.AllocateWeights(weight_bytes, weight_bytes - paged_bytes));
+  if (bytes.experts > 0) {
+    ASSIGN_OR_RETURN(host_experts_, HostExperts::Create(backend_, bytes.experts));
+  }
   return absl::OkStatus();
 }
 
 Regions<std::byte*> Executor::addresses() const {
-  return {memory_.weights.get(), memory_.pages.get(), memory_.states.get(), memory_.work.get(),
-          memory_.host.get()};
+  return {memory_.weights.get(), memory_.pages.get(),
+          memory_.states.get(),  memory_.work.get(),
+          memory_.host.get(),    host_experts_ != nullptr ? host_experts_->weights() : nullptr};
 }
 
 Step Executor::MakeStep(int rows, bool single_rows) const {
@@ -63,9 +68,15 @@ Step Executor::MakeStep(int rows, bool single_rows) const {
 
 Executor::Fragments Executor::Cut(absl::Span<const Op> ops) const {
   Fragments fragments(1);
+  const auto is_cut = [&](const Op& op) {
+    return config_.graphs == Graphs::kFragments ? IsBarrier(op) : HostLayerOf(op) != kAbsent;
+  };
   for (size_t i = 0; i < ops.size(); ++i) {
-    if (config_.graphs == Graphs::kFragments && (IsExchange(ops[i]) || (i > 0 && IsBarrier(ops[i - 1]))))
+    const bool eager = is_cut(ops[i]) && IsExchange(ops[i]);
+    if (eager || (i > 0 && is_cut(ops[i - 1]))) {
       fragments.emplace_back().first = i;
+      fragments.back().eager = eager;
+    }
     Fragment& fragment = fragments.back();
     fragment.ops = ops.subspan(fragment.first, i + 1 - fragment.first);
   }
@@ -74,6 +85,7 @@ Executor::Fragments Executor::Cut(absl::Span<const Op> ops) const {
 }
 
 absl::Status Executor::Prepare() {
+  if (host_experts_ != nullptr) RETURN_IF_ERROR(host_experts_->Prepare(program_, config_.math));
   const Watchdog watchdog = limits_.Guard();
   if (program_.input.ring_table != nullptr) {
     RETURN_IF_ERROR(backend_.Copy(program_.input.ring_table, program_.host_input.ring_table,
@@ -132,8 +144,7 @@ absl::Status Executor::Capture() {
 absl::Status Executor::Capture(Fragments& fragments, const Step& step) {
   const Watchdog watchdog = limits_.Guard();
   for (Fragment& fragment : fragments) {
-    // Fragments exist for transports that cannot be captured, so their exchanges stay outside.
-    if (!fragment.opens && IsExchange(fragment.ops[0])) continue;
+    if (fragment.eager) continue;
     ASSIGN_OR_RETURN(fragment.graph, backend_.Capture([&] { return Enqueue(fragment, step); }));
   }
   return absl::OkStatus();
@@ -182,10 +193,22 @@ absl::Status Executor::Enqueue(absl::Span<const Op> ops, size_t first, Step step
       RETURN_IF_ERROR(transport_->Join());
     } else if (overlaps && i + 1 < ops.size() && Feeds(op, ops[i + 1])) {
       held = &op;
+    } else if (HostLayerOf(op) != kAbsent) {
+      RETURN_IF_ERROR(ExchangeWithHost(op, step.rows));
     } else {
       RETURN_IF_ERROR(IsExchange(op) ? RunExchange(*transport_, op, step) : backend_.Run(op, step));
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::ExchangeWithHost(const Op& op, int rows) {
+  if (program_.capacity.fetches(rows)) return host_experts_->Fetch(HostLayerOf(op));
+  if (const auto* send = std::get_if<SendOp>(&op))
+    return host_experts_->Send(*send, rows, [&] { return Finish(rows); });
+  ASSIGN_OR_RETURN(HostTimes times, host_experts_->Receive(std::get<ReceiveOp>(op), rows));
+  if (rows > kMaxBatchRows) times.up_bytes = times.down_bytes = 0;  // They are those of one token.
+  recorder_.NoteHost(times);
   return absl::OkStatus();
 }
 
@@ -218,13 +241,19 @@ absl::Status Executor::EnqueueDecode(int rows) {
 absl::Status Executor::EnqueueLayers(const StepPlan& plan) {
   const Outputs outputs = has_head() ? HeadBatch(program_.capacity, plan, 0) : Outputs();
   const Step step = MakeStep(plan.rows, /*single_rows=*/false);
-  recorder_.Follow(outputs.empty() ? Recorder::kLayers : Recorder::kLayersAndHead);
+  const bool fetches = host_experts_ != nullptr && program_.capacity.fetches(step.rows);
+  if (fetches) {
+    recorder_.Follow(outputs.empty() ? Recorder::kFetching : Recorder::kFetchingAndHead);
+  } else {
+    recorder_.Follow(outputs.empty() ? Recorder::kLayers : Recorder::kLayersAndHead);
+  }
   if (step.is_short()) {
     for (const Fragment& fragment : layers_[step.rows - 1]) RETURN_IF_ERROR(Enqueue(fragment, step));
   } else {
     RETURN_IF_ERROR(CopyInput(step.rows));
     RETURN_IF_ERROR(backend_.Copy(program_.input.long_rows, step.host_row_info, sizeof(RowInfo) * step.rows));
-    RETURN_IF_ERROR(Enqueue(program_.layers, 0, step));
+    if (fetches) RETURN_IF_ERROR(host_experts_->BeginFetching());
+    RETURN_IF_ERROR(Enqueue(fetches ? program_.host.fetching : program_.layers, 0, step));
   }
   if (!outputs.empty()) RETURN_IF_ERROR(EnqueueHead(outputs));
   return recorder_.Close();
@@ -243,8 +272,9 @@ absl::Status Executor::EnqueueHead(Outputs outputs) {
     }
     head.input.x = program_.gathered;
   }
-  RETURN_IF_ERROR(Enqueue({head}, program_.layers.size(), MakeStep(count)));
-  return Enqueue({program_.candidates}, program_.layers.size() + 1,
+  const size_t first = recorder_.layout().ops.size() - 2;  // The two are the last of the step's.
+  RETURN_IF_ERROR(Enqueue({head}, first, MakeStep(count)));
+  return Enqueue({program_.candidates}, first + 1,
                  MakeStep(std::min(count, program_.capacity.candidate_rows())));
 }
 

@@ -10,6 +10,7 @@
 #include "comm/transport.h"
 #include "kernels/backend.h"
 #include "kernels/base/signal.h"
+#include "runtime/execute/host_experts.h"
 #include "runtime/execute/staging.h"
 #include "runtime/execute/step_plan.h"
 #include "runtime/execute/time_limits.h"
@@ -45,7 +46,7 @@ class Executor {
   // The step, and the head for its first HeadBatch.
   absl::Status Run(const StepPlan& step);
 
-  // Run in two parts, of which the first only queues the work on a GPU.
+  // Run in two parts, of which the first only queues the work on a GPU, unless the host has a part in it.
   absl::Status Launch(const StepPlan& step);
   absl::Status Wait();
 
@@ -107,6 +108,7 @@ class Executor {
   struct Fragment {
     bool opens = false;   // It begins with the copy of the input.
     bool closes = false;  // It ends with that of the marks.
+    bool eager = false;   // It is an exchange that no graph can hold.
     size_t first = 0;     // The number of its first op in the step.
     absl::Span<const Op> ops;
     std::unique_ptr<Graph> graph;
@@ -119,6 +121,7 @@ class Executor {
   absl::Status CopyInput(int rows);
   absl::Status Enqueue(absl::Span<const Op> ops, size_t first, Step step);
   absl::Status Enqueue(const Fragment& fragment, const Step& step);
+  absl::Status ExchangeWithHost(const Op& op, int rows);
   absl::Status EnqueueOverlapped(const Op* product, const AllReduceOp& sum, const Step& step);
   absl::Status EnqueueDecode(int rows);
   absl::Status EnqueueLayers(const StepPlan& plan);
@@ -140,6 +143,7 @@ class Executor {
   TimeLimits limits_;
 
   // In the order of their dependence, as they are destroyed in reverse.
+  std::unique_ptr<HostExperts> host_experts_;  // If the die has any. It holds their region of memory.
   Regions<Memory> memory_;
   Program program_;
   std::vector<Op> one_row_;  // Program::decode, with its exchanges folded in if the transport can do that.

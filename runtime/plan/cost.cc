@@ -11,6 +11,8 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/option.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "runtime/plan/host_lowering.h"
 #include "runtime/plan/lower.h"
 
 namespace tandem {
@@ -20,6 +22,8 @@ constexpr double kBusGbPerS = 10;  // PCIe 3.0 x16, to another GPU or to the hos
 constexpr double kGpuBarrierUs = 10;
 constexpr double kCpuBarrierUs = 2;
 constexpr double kLeastMessageUs = 8;  // On GPUs it has fences and an acknowledgement, unlike a sum.
+constexpr double kHostHandOffUs = 15;  // Each way: a copy, and the end or the launch of a graph.
+constexpr double kRepackInstructionsPerWeight = 1;  // Of a warp, for experts that the die has fetched.
 
 // Measured by `tandem probe` on two partitions of an H100: 8 KB, 64 deep, in a graph where that can be.
 double PartitionBarrierUs(Comm comm) {
@@ -72,6 +76,26 @@ Figure RemoteGbPerS(const Machine& machine, const DieInfo& die) {
 Comm FirstComm(const Plan& plan) { return plan.comms.empty() ? Comm::kNone : plan.comms[0]; }
 
 double ReadUs(double bytes, double gb_per_s) { return bytes / gb_per_s / 1e3; }
+
+DieInfo HostRates(int threads, int sharers) {
+  CpuOptions options;
+  options.dies = sharers;
+  options.threads = threads;
+  return DescribeCpuDie(options);
+}
+
+DieInfo HostRates(const Plan& plan) {
+  return HostRates(plan.capacity.host_threads, plan.arrangement.group_size);
+}
+
+// The dies of a board share its link to the host.
+double FetchGbPerS(const Plan& plan) { return kBusGbPerS / (plan.dies.size() > 1 ? 2 : 1); }
+
+double RepackUs(const DieInfo& die, double weights, double bytes) {
+  const double copy_us = ReadUs(2 * bytes, die.read_gb_per_s);
+  if (die.multiprocessors == 0) return copy_us;
+  return std::max(copy_us, weights * kRepackInstructionsPerWeight / die.instructions_per_us());
+}
 
 Streaming Balance(double local_gb_per_s, double remote_gb_per_s, double barrier_us) {
   constexpr size_t kNever = std::numeric_limits<size_t>::max();
@@ -174,7 +198,10 @@ class Timeline {
            const StepShape& step)
       : machine_(machine), plan_(plan), step_(step) {
     for (const Program& program : programs) {
-      dies_.emplace_back().ops = step.single_rows ? &program.decode : &program.layers;
+      Die& die = dies_.emplace_back();
+      die.host = &program.host;
+      die.fetches = !program.host.fetching.empty() && plan.capacity.fetches(step.rows);
+      die.ops = step.single_rows ? &program.decode : die.fetches ? &program.host.fetching : &program.layers;
     }
     for (bool moved = true; moved;) {
       moved = false;
@@ -203,6 +230,9 @@ class Timeline {
     size_t next = 0;
     Moment now;
     double idle_us = 0;  // Spent waiting for messages.
+    const HostProgram* host = nullptr;
+    bool fetches = false;
+    double host_began_us = 0;  // With a layer's inputs, or with sending the next one's weights.
 
     const Op* op() const { return next < ops->size() ? &(*ops)[next] : nullptr; }
   };
@@ -214,7 +244,9 @@ class Timeline {
     if (op == nullptr) return false;
     if (const auto* sum = std::get_if<AllReduceOp>(op)) return AllReduce(index, *sum);
     const double launch_us = machine_.dies[index].launch_us;
-    if (const auto* send = std::get_if<SendOp>(op)) {
+    if (HostLayerOf(*op) != kAbsent) {
+      ExchangeWithHost(index, *op);
+    } else if (const auto* send = std::get_if<SendOp>(op)) {
       die.now.us += launch_us;
       Moment arrival = AfterExchange(index, die.now, send->message.floats(step_.rows));
       if (machine_.dies[index].kind != DieKind::kCpu)
@@ -232,6 +264,34 @@ class Timeline {
     }
     ++die.next;
     return true;
+  }
+
+  void ExchangeWithHost(int index, const Op& op) {
+    Die& die = dies_[index];
+    const HostLayer& layer = die.host->layers[HostLayerOf(op)];
+    const auto hand_off_us = [&](const Message& message) {
+      return kHostHandOffUs +
+             ReadUs(static_cast<double>(sizeof(float) * message.floats(step_.rows)), kBusGbPerS);
+    };
+    if (const auto* send = std::get_if<SendOp>(&op)) {
+      die.host_began_us = die.now.us += hand_off_us(send->message);
+    } else if (die.fetches) {
+      const auto bytes = static_cast<double>(layer.bytes);
+      double weights = 0;
+      for (const Matrix& matrix : layer.fetched) weights += 1.0 * matrix.count * matrix.rows * matrix.cols;
+      const double arrival_us = die.host_began_us + ReadUs(bytes, FetchGbPerS(plan_));
+      die.host_began_us = die.now.us =
+          std::max(die.now.us, arrival_us) + RepackUs(machine_.dies[index], weights, bytes);
+    } else {
+      const DieInfo host = HostRates(plan_);
+      double done_us = die.host_began_us;
+      for (const Op& part : {Op(layer.up), Op(layer.down)}) {
+        const KernelWork work = PlainWork(part, step_);
+        done_us += host.launch_us + std::max(ReadUs(work.weight_bytes, host.read_gb_per_s),
+                                             work.flops / host.prefill_tflops / 1e6);
+      }
+      die.now.us = std::max(die.now.us, done_us) + hand_off_us(std::get<ReceiveOp>(op).message);
+    }
   }
 
   bool AllReduce(int index, const AllReduceOp& sum) {
@@ -277,8 +337,8 @@ class Timeline {
 
   double WeightGbPerS(int index, uintptr_t address) const {
     const DieInfo& die = machine_.dies[index];
-    if (address == 0) return die.read_gb_per_s;
     const int owner = OwnerOf(address);
+    if (owner < 0) return die.read_gb_per_s;  // It has none, or fetched ones in the die's work space.
     const size_t offset = address & ((uintptr_t{1} << kDieAddressBits) - 1);
     // It is the last of a die's weights that stay on the host.
     if (offset >= plan_.dies[owner].weight_bytes - plan_.dies[owner].paged_bytes) return kBusGbPerS;
@@ -308,9 +368,12 @@ void Predict(const ModelSpec& spec, const Machine& machine, Plan& plan) {
   plan.bytes_per_token = 0;
   plan.remote_bytes_per_token = 0;
   plan.handoffs_per_token = 0;
+  plan.host_bytes_per_token = 0;
   plan.kernels_per_token = 0;
   plan.instructions_per_token = 0;
   for (int die = 0; die < static_cast<int>(programs.size()); ++die) {
+    for (const HostLayer& layer : programs[die].host.layers)
+      plan.host_bytes_per_token += WeightBytes(layer.up) + WeightBytes(layer.down);
     for (const Op& op : programs[die].decode) {
       if (IsExchange(op)) continue;
       plan.bytes_per_token += WeightBytes(op);
@@ -382,6 +445,39 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
   return {verify_us / 1e3, std::nullopt};
 }
 
+int FetchRows(const ModelSpec& spec, const DieInfo& die, int group_size, int host_layers, int threads) {
+  // Up to 64 rows, a sequence's logits under exact math must not depend on the others.
+  constexpr int kLeastRows = 65;
+  if (die.kind == DieKind::kCpu) return kLeastRows;  // Its threads are the host's.
+  // All this is of one layer's experts, or of one row in them.
+  const auto has_experts = [](const Layer& layer) { return MoeOf(layer) != nullptr; };
+  const Moe& moe = *MoeOf(*std::find_if(spec.layers.begin(), spec.layers.end(), has_experts));
+  double bytes = 0;
+  double weights = 0;
+  double flops = 0;
+  for (const WeightId id : {moe.experts.gate, moe.experts.up, moe.experts.down}) {
+    const Tensor& tensor = spec.weights[id].tensor;
+    bytes += static_cast<double>(tensor.bytes());
+    weights += static_cast<double>(tensor.count * tensor.rows * tensor.cols);
+    flops += 2.0 * moe.used * static_cast<double>(tensor.rows * tensor.cols);
+  }
+  double model_flops = 0;
+  for (const Weight& weight : spec.weights) {
+    if (!weight.is_matrix || &weight == &spec.weights[spec.head]) continue;
+    const Tensor& tensor = weight.tensor;
+    model_flops += 2.0 * (tensor.count > 1 ? moe.used : 1) * static_cast<double>(tensor.rows * tensor.cols);
+  }
+  const auto us = [&](double work, const DieInfo& on) { return work / group_size / on.prefill_tflops / 1e6; };
+  const double saved_us = us(flops, HostRates(threads, group_size)) - us(flops, die);
+  if (saved_us <= 0) return 0;
+  // The weights cross while the dies work on the layers before.
+  const double hidden_us = us(model_flops / host_layers, die);
+  const double repack_us = RepackUs(die, weights / group_size, bytes / group_size);
+  const double rows =
+      std::max(repack_us / saved_us, (ReadUs(bytes, kBusGbPerS) + repack_us) / (saved_us + hidden_us));
+  return static_cast<int>(std::clamp<double>(rows, kLeastRows, 1e9));
+}
+
 std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
   std::vector<std::string> lines;
   for (size_t index = 0; index < plan.dies.size(); ++index) {
@@ -418,6 +514,20 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
   if (std::any_of(plan.dies.begin(), plan.dies.end(),
                   [](const DiePlan& one) { return one.paged_bytes > 0; })) {
     lines.push_back(absl::StrFormat("paged weights are read from the host at %.4g GB/s", kBusGbPerS));
+  }
+  if (!plan.arrangement.host_layers.empty()) {
+    const DieInfo host = HostRates(plan);
+    lines.push_back(
+        absl::StrFormat("the host has %d MiB free; %d of its threads compute a die's experts, at %.4g GB/s "
+                        "and %.3g TFLOP/s, and "
+                        "a hand-off takes %.3g us each way",
+                        machine.host.free_bytes >> 20, plan.capacity.host_threads, host.read_gb_per_s,
+                        host.prefill_tflops, kHostHandOffUs));
+    if (plan.capacity.fetches(plan.capacity.step_rows())) {
+      lines.push_back(
+          absl::StrFormat("from %d tokens in a step, a die fetches its experts instead, at %.4g GB/s",
+                          plan.capacity.fetch_rows, FetchGbPerS(plan)));
+    }
   }
   return lines;
 }

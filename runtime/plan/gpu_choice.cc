@@ -47,6 +47,7 @@ bool Holds(const GpuInfo& gpu, const ModelSpec& spec, RunConfig config) {
     die.overhead_bytes = gpu.total_bytes / 32;
   }
   if (config.context == 0) config.context = BasicContext(spec);
+  config.host_experts = config.host_experts.value_or(0);  // Another GPU is faster.
   const absl::StatusOr<Plan> plan = DraftPlan(spec, config, machine);
   return !plan.ok() || plan->fit.ok();  // More dies would not mend an error.
 }

@@ -28,13 +28,16 @@ enum class OpKind : uint8_t {
   kAllReduce,
   kSend,
   kReceive,
-  kIdle,  // The die has not begun, or has finished, while another works.
+  kToHost,    // The inputs of experts that stay in host memory.
+  kFromHost,  // Their result, or else their weights.
+  kIdle,      // The die has not begun, or has finished, while another works.
 };
 
 inline constexpr std::string_view kOpKindNames[] = {
-    "attention in", "attention", "attention out", "delta in",     "delta rule", "delta out", "mlp up",
-    "mlp down",     "router",    "experts up",    "experts down", "norm",       "clear",     "head",
-    "candidates",   "prefill",   "launch",        "all-reduce",   "send",       "receive",   "idle"};
+    "attention in", "attention", "attention out", "delta in",   "delta rule",   "delta out",
+    "mlp up",       "mlp down",  "router",        "experts up", "experts down", "norm",
+    "clear",        "head",      "candidates",    "prefill",    "launch",       "all-reduce",
+    "send",         "receive",   "to host",       "from host",  "idle"};
 inline constexpr int kOpKinds = static_cast<int>(OpKind::kIdle) + 1;
 static_assert(std::size(kOpKindNames) == kOpKinds);
 

@@ -1,12 +1,14 @@
 #include "runtime/plan/lower.h"
 
 #include <algorithm>
+#include <deque>
 #include <initializer_list>
 #include <map>
 #include <optional>
 #include <utility>
 
 #include "kernels/base/arena.h"
+#include "runtime/plan/host_lowering.h"
 #include "runtime/plan/shared_kv.h"
 #include "runtime/plan/stream.h"
 
@@ -16,6 +18,13 @@ namespace {
 struct LabelledOps {
   std::vector<Op> ops;
   std::vector<Label> labels;
+};
+
+// What a step that fetches experts from the host runs in place of some of Program::layers.
+struct Replacement {
+  ptrdiff_t begin;
+  ptrdiff_t end = 0;
+  LabelledOps with = {};
 };
 
 // Every block ends in a projection onto the residual, of which each die computes a partial sum. A group's
@@ -36,7 +45,8 @@ class Lowering {
         pages_(addresses.pages),
         work_(addresses.work),
         host_(addresses.host),
-        state_(addresses.states) {}
+        state_(addresses.states),
+        host_experts_(spec, placement, die, capacity, footprint, addresses.experts, work_, host_) {}
 
   void AddStage() {
     program_.input = TakeInput(work_);
@@ -112,11 +122,13 @@ class Lowering {
     work_.Rewind(work_.peak());
     program_.short_layers = program_.layers;
     if (capacity_.drafts) KeepDeltaInputs();
+    program_.host = host_experts_.Finish();
+    if (!replacements_.empty()) WriteFetchingLayers();
     program_.scratch = work_.Take<std::byte>(scratch_bytes_);
     program_.capacity = capacity_;
     program_.state_bytes = state_.peak();
-    program_.bytes = {weights_.peak(), pages_.peak(), state_.peak() * capacity_.states(), work_.peak(),
-                      host_.peak()};
+    program_.bytes = {weights_.peak(), pages_.peak(), state_.peak() * capacity_.states(),
+                      work_.peak(),    host_.peak(),  host_experts_.weight_bytes()};
     return std::move(program_);
   }
 
@@ -171,6 +183,18 @@ class Lowering {
     }
   }
 
+  void WriteFetchingLayers() {
+    std::vector<Op>& ops = program_.host.fetching = program_.layers;
+    std::vector<Label>& labels = program_.host.fetching_labels = program_.layer_labels;
+    for (auto one = replacements_.rbegin(); one != replacements_.rend(); ++one) {
+      const auto replace = [&](auto& all, const auto& with) {
+        all.insert(all.erase(all.begin() + one->begin, all.begin() + one->end), with.begin(), with.end());
+      };
+      replace(ops, one->with.ops);
+      replace(labels, one->with.labels);
+    }
+  }
+
   float* residual() const { return residual_; }
   bool in_mtp() const { return residual_ != program_.input.residual; }
   bool keeps_residual() const { return sum_ == residual() && (placement_.RankOf(die_) == 0 || in_mtp()); }
@@ -185,8 +209,7 @@ class Lowering {
     if (const auto known = placed_.find(id); known != placed_.end()) return known->second;
     const Weight& weight = spec_.weights[id];
     const Shard shard = ShardOf(id);
-    Matrix matrix = {nullptr, weight.is_matrix ? weight.tensor.type : DType::kF32, shard.rows, shard.cols,
-                     static_cast<int>(weight.tensor.count)};
+    Matrix matrix = ShapeOf(weight, shard);
     if (!shard.empty()) {
       const size_t dense_bytes = RowBytes(matrix.type, matrix.cols) * matrix.rows;
       matrix.data = weights_.Take<std::byte>(weight.is_matrix ? footprint_.MatrixBytes(matrix) : dense_bytes);
@@ -257,6 +280,7 @@ class Lowering {
   void AddSum(const Block& block, WeightId norm, float* sum) {
     const size_t kept = work_.used();
     sum_ = sum;
+    norm_ = norm;
     if (HasShare(block)) {
       Add(block, Normed(norm));
     } else if (!keeps_residual()) {
@@ -416,8 +440,12 @@ class Lowering {
 
     up.input = input;
     up.used = down.used = moe.used;
-    up.gate = Place(moe.experts.gate);
-    up.up = Place(moe.experts.up);
+    const bool on_host = !in_mtp() && host_experts_.Holds(layer_);
+    const auto routed = [&](WeightId id) {
+      return on_host ? ShapeOf(spec_.weights[id], ShardOf(id)) : Place(id);
+    };
+    up.gate = routed(moe.experts.gate);
+    up.up = routed(moe.experts.up);
     up.shared_gate = Place(moe.shared.gate);
     up.shared_up = Place(moe.shared.up);
     up.gate_bias = Floats(moe.gate_bias);
@@ -428,15 +456,39 @@ class Lowering {
     down.up = up.up_out = Activations(static_cast<size_t>(moe.used) * up.gate.rows);
     down.shared_gate = up.shared_gate_out = Activations(up.shared_gate.rows);
     down.shared_up = up.shared_up_out = Activations(up.shared_gate.rows);
-    Emit(OpKind::kExpertsUp, up);
 
-    down.down = Place(moe.experts.down);
+    down.down = routed(moe.experts.down);
     down.shared_down = Place(moe.shared.down);
     down.activation = moe.experts.activation;
     down.bias = BiasOfSum(moe.down_bias, moe.experts.down);
     down.out = sum_;
     down.accumulate = keeps_residual();
+    if (on_host) return AddHostExperts(moe, up, down);
+    Emit(OpKind::kExpertsUp, up);
     Emit(OpKind::kExpertsDown, down);
+  }
+
+  // The die begins its shared expert while the host works, and ends by adding that to the host's result.
+  void AddHostExperts(const Moe& moe, ExpertsUpOp up, ExpertsDownOp down) {
+    const HostLowering::Exchanges exchanges = host_experts_.Add(moe, norm_, up, down);
+    Replacement fetching = {static_cast<ptrdiff_t>(program_.layers.size())};
+    fetching.with = {
+        {exchanges.weights, up, down},
+        {{OpKind::kFromHost, layer_}, {OpKind::kExpertsUp, layer_}, {OpKind::kExpertsDown, layer_}}};
+
+    up.gate.data = up.up.data = down.down.data = nullptr;
+    up.gate.rows = up.up.rows = down.down.cols = 0;
+    up.gate_bias = up.up_bias = down.bias = nullptr;
+    down.accumulate = true;
+    Append(OpKind::kToHost, exchanges.inputs);
+    if (HasShare(moe.shared)) Emit(OpKind::kExpertsUp, up);
+    Append(OpKind::kFromHost, exchanges.result);
+    if (HasShare(moe.shared)) Emit(OpKind::kExpertsDown, down);
+
+    if (!host_experts_.can_fetch()) return;
+    for (const Op& op : fetching.with.ops) Reserve(op, capacity_.step_rows());
+    fetching.end = static_cast<ptrdiff_t>(program_.layers.size());
+    replacements_.push_back(std::move(fetching));
   }
 
   void AddHead() {
@@ -518,11 +570,14 @@ class Lowering {
 
   Arena weights_, pages_, work_, host_;
   Arena state_;  // Only the first sequence's is laid out.
+  HostLowering host_experts_;
+  std::vector<Replacement> replacements_;
   std::map<WeightId, Matrix> placed_;
   size_t scratch_bytes_ = 0;
   int layer_ = kNoLayer;
   float* residual_ = nullptr;  // The model's, or the MTP block's.
   float* sum_ = nullptr;       // Where the block in hand leaves its partial sum.
+  WeightId norm_ = kAbsent;    // Of its input.
   SharedKvs shared_kv_;
   Program program_;
 };
@@ -531,8 +586,7 @@ class Lowering {
 
 std::vector<Program> Lower(const ModelSpec& spec, const Placement& placement, const Capacity& capacity,
                            const Footprint& footprint, const std::vector<Regions<std::byte*>>& addresses) {
-  std::vector<Lowering> dies;
-  dies.reserve(placement.dies());
+  std::deque<Lowering> dies;  // Each refers to its own members, and so must stay in place.
   for (int die = 0; die < placement.dies(); ++die) {
     dies.emplace_back(spec, placement, die, capacity, footprint,
                       addresses.empty() ? Regions<std::byte*>() : addresses[die]);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "kernels/base/arithmetic.h"
+#include "runtime/plan/cost.h"
+#include "runtime/plan/host_placement.h"
 #include "runtime/plan/lower.h"
 #include "runtime/plan/stages.h"
 
@@ -13,6 +15,10 @@ namespace tandem {
 namespace {
 
 constexpr int kSmallestChunk = 128;
+constexpr int kLeastFetchingChunk = 2048;  // The experts in host memory cross the bus once for each.
+
+// To read pinned memory, a GPU keeps an entry of 8 bytes for each page of 4 KiB.
+constexpr size_t kPinnedBytesPerTableByte = 512;
 
 // A context or a KV pool that nobody asked for leaves one part in this many of a die unused, since the
 // driver's and NCCL's needs are only allowances.
@@ -67,6 +73,12 @@ void KeepBetter(MemoryPlan& best, MemoryPlan other) {
 bool MemoryPlan::fits() const {
   return std::all_of(dies.begin(), dies.end(),
                      [](const DiePlan& die) { return die.total_bytes <= die.capacity_bytes; });
+}
+
+size_t MemoryPlan::host_bytes() const {
+  size_t bytes = 0;
+  for (const DiePlan& die : dies) bytes += die.host_bytes;
+  return bytes;
 }
 
 size_t MemoryPlan::excess_bytes() const {
@@ -177,11 +189,26 @@ Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   capacity.mtp = config_.draft == Draft::kMtp;
   capacity.pages = LeastPages(capacity);
   capacity.ring = RingFor(capacity);
+  if (config_.host_experts > 0) {
+    capacity.host_threads = HostThreadsPerDie(config_, machine_);
+    capacity.fetch_rows =
+        FetchRows(spec_, machine_.dies[0], GroupSize(config_), *config_.host_experts, capacity.host_threads);
+  }
   return capacity;
 }
 
 int MemoryPlanner::FirstChunk() const {
-  return config_.chunk > 0 ? config_.chunk : machine_.dies[0].prefill_rows;
+  const DieInfo& die = machine_.dies[0];
+  if (config_.chunk > 0) return config_.chunk;
+  const bool fetches = config_.host_experts > 0 && die.kind != DieKind::kCpu;
+  return fetches ? std::max(2 * die.prefill_rows, kLeastFetchingChunk) : die.prefill_rows;
+}
+
+Arrangement MemoryPlanner::Unstaged() const {
+  Arrangement arrangement;
+  arrangement.group_size = GroupSize(config_);
+  arrangement.host_layers = SpreadHostLayers(spec_, config_.host_experts.value_or(0));
+  return arrangement;
 }
 
 int MemoryPlanner::SmallestChunk() const {
@@ -205,8 +232,7 @@ MemoryPlan MemoryPlanner::ArrangeStages(int stages, const Capacity& capacity) co
   const int layers = static_cast<int>(spec_.layers.size());
   const int group_size = GroupSize(config_);
   const bool by_room = config_.layer_split.empty() && stages > 1;
-  Arrangement arrangement;
-  arrangement.group_size = group_size;
+  Arrangement arrangement = Unstaged();
   arrangement.stage_layers = SplitByShares(
       layers, config_.layer_split.empty() ? std::vector<double>(stages, 1) : config_.layer_split);
   if (config_.scheme == Scheme::kStream) arrangement.streaming.emplace();
@@ -262,6 +288,7 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
     const Regions<size_t>& bytes = programs[index].bytes;
     DiePlan& die = plan.dies.emplace_back();
     die.weight_bytes = bytes.weights;
+    die.host_bytes = bytes.experts;
     die.cache_bytes = bytes.pages + bytes.states;
     die.page_bytes = programs[index].page_bytes;
     die.work_bytes = bytes.work + (info.kind == DieKind::kCpu ? bytes.host : 0);
@@ -269,6 +296,8 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
     if (info.kind == DieKind::kCpu) die.work_bytes += spec_.layer_embedding.bytes() / placement.dies();
     die.link_bytes = comms_.empty() ? 0 : LinkBytes(comms_[0], info.kind, plan.links, index);
     die.overhead_bytes = info.overhead_bytes;
+    if (info.kind != DieKind::kCpu && !programs[index].host.fetching.empty())
+      die.overhead_bytes += die.host_bytes / kPinnedBytesPerTableByte;
     die.capacity_bytes =
         config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;
     const size_t needed =
@@ -283,8 +312,7 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
 
 std::vector<double> MemoryPlanner::LayerBytes(const Capacity& capacity) const {
   // Lowering a pipeline with a stage for each layer, and one for the head, counts padding and copies too.
-  Arrangement arrangement;
-  arrangement.group_size = GroupSize(config_);
+  Arrangement arrangement = Unstaged();
   arrangement.stage_layers.assign(spec_.layers.size(), 1);
   arrangement.stage_layers.push_back(0);
   const Placement placement(spec_, arrangement);

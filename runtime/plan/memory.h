@@ -16,7 +16,8 @@ struct MemoryPlan {
   LinkShape links;
   std::vector<DiePlan> dies;
 
-  bool fits() const;
+  bool fits() const;  // On the dies.
+  size_t host_bytes() const;
   size_t excess_bytes() const;  // What is paged or does not fit, over all dies.
 };
 
@@ -31,6 +32,9 @@ class MemoryPlanner {
   // The plan for sequences of `context` tokens, whether or not it fits. A chunk left on auto is halved if
   // that helps, since a smaller one only costs some speed.
   MemoryPlan ForContext(int context) const;
+
+  // Whether such a context fits with the chunk that suits the dies best.
+  bool Holds(int context) const { return Arrange(CapacityFor(context, FirstChunk())).fits(); }
 
   // The largest context below `too_large` that fits, or 0.
   int LargestContext(int too_large) const;
@@ -48,6 +52,7 @@ class MemoryPlanner {
   Ring RingFor(const Capacity& capacity) const;
   Capacity CapacityFor(int context, int chunk) const;
   int FirstChunk() const;
+  Arrangement Unstaged() const;
   int SmallestChunk() const;
 
   MemoryPlan Arrange(const Capacity& capacity) const;

@@ -29,6 +29,8 @@ struct Arrangement {
   std::vector<int> stage_layers;  // How many layers each stage has, which may be none. The last has the head.
   std::vector<double> die_weights;  // Per die, its relative share within its group. Empty: even.
   std::optional<Streaming> streaming;
+  // Ascending. Each die's share of their routed experts is stored in host memory instead.
+  std::vector<int> host_layers = {};
 };
 
 // A die's piece of a weight: these rows and columns of the tensor (of each expert), joined in order.

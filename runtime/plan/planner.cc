@@ -11,6 +11,7 @@
 #include "kernels/base/option.h"
 #include "kernels/base/status.h"
 #include "runtime/plan/cost.h"
+#include "runtime/plan/host_placement.h"
 #include "runtime/plan/lower.h"
 #include "runtime/plan/memory.h"
 #include "runtime/plan/remedies.h"
@@ -19,6 +20,7 @@ namespace tandem {
 namespace {
 
 constexpr int kBasicContext = 32768;
+constexpr int kUsefulContext = 16384;  // Experts go to the host rather than leave less.
 constexpr int kDefaultSequences = 4;
 constexpr int kIdleContexts =
     16;  // A KV pool on auto stops at so many contexts besides those of its sequences.
@@ -64,6 +66,15 @@ absl::Status CheckCache(const ModelSpec& spec, const RunConfig& config) {
                      ", and this model's is ", attention->head_dim, "; use ", Option("kv"), " f16"));
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckHostExperts(const ModelSpec& spec, const RunConfig& config) {
+  const int layers = MoeLayers(spec);
+  if (config.host_experts.value_or(0) <= layers) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat(Option("host-experts"), " is ", *config.host_experts, ", but this model has ",
+                   layers == 0 ? "no routed experts; leave it out"
+                               : absl::StrCat(layers, " layers with experts; give at most that")));
 }
 
 absl::Status CheckPeerAccess(const RunConfig& config, const Machine& machine) {
@@ -158,26 +169,60 @@ MemoryPlan WithMoreSequences(const ModelSpec& spec, RunConfig config, const Mach
   return one;
 }
 
+// The price is against dies that would hold everything.
+std::string DescribeHostExperts(const ModelSpec& spec, const Machine& machine, const Plan& plan,
+                                size_t bytes) {
+  Plan roomy = plan;
+  roomy.arrangement.host_layers.clear();
+  for (DiePlan& die : roomy.dies) die.weight_bytes += 2 * die.host_bytes;  // So that none count as paged.
+  Predict(spec, machine, roomy);
+  return absl::StrFormat(
+      "%s %d (the dies are too small, so %d MiB stay in host memory: the routed experts of %d of %d layers. "
+      "Predicted: %.1f tok/s in decode and %.0f in prefill, where larger dies would give %.1f and %.0f)",
+      Option("host-experts"), *plan.config.host_experts, bytes / kMiB, *plan.config.host_experts,
+      MoeLayers(spec), 1000 / plan.predicted_ms, plan.predicted_prefill_tokens_per_s,
+      1000 / roomy.predicted_ms, roomy.predicted_prefill_tokens_per_s);
+}
+
+// A server's sequences share one pool, and so take little room: too little to be lost to rounding.
+int SettleHostExperts(const ModelSpec& spec, RunConfig config, const Machine& machine,
+                      const std::vector<Comm>& comms, int context) {
+  const ContextGoals goals = config.context > 0 ? ContextGoals{context, context, context}
+                                                : ContextGoals{std::min(context, kContextStep),
+                                                               std::min(context, kUsefulContext), context};
+  const int layers = ChooseHostLayers(spec, config, machine, comms, goals);
+  if (layers == 0 || config.sequences > 0 || !config.cache_tokens) return layers;
+  config.sequences = kDefaultSequences;
+  const int more = ChooseHostLayers(spec, config, machine, comms, goals);
+  config.host_experts = more;
+  const MemoryPlan memory = MemoryPlanner(spec, config, machine, comms).ForContext(context);
+  return memory.fits() && CheckHostMemory(spec, machine, memory).ok() ? more : layers;
+}
+
 // For a scheme other than auto.
-absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, const RunConfig& config,
-                                      const Machine& machine) {
+absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, RunConfig config, const Machine& machine) {
   RETURN_IF_ERROR(Validate(config));
   RETURN_IF_ERROR(CheckPeerAccess(config, machine));
   SchemePlan option;
   Plan& plan = option.plan;
   plan.comms = CommsToTry(config, machine);
 
-  const MemoryPlanner planner(spec, config, machine, plan.comms);
   const int longest = config.cache_tokens > 0 ? std::min(spec.context, *config.cache_tokens) : spec.context;
   const int basic = std::min(BasicContext(spec), longest);
   int context = config.context > 0 ? config.context : basic;
+  const bool chooses_host = !config.host_experts;
+  if (chooses_host) config.host_experts = SettleHostExperts(spec, config, machine, plan.comms, context);
+  const MemoryPlanner planner(spec, config, machine, plan.comms);
   MemoryPlan memory = planner.ForContext(context);
   plan.context_that_fits = memory.fits() ? context : planner.LargestContext(context);
   if (!memory.fits() && config.context == 0 && plan.context_that_fits >= kContextStep) {
     context = plan.context_that_fits / kContextStep * kContextStep;
     memory = planner.ForContext(context);
   }
-  if (!memory.fits()) plan.fit = DoesNotFit(config, machine, memory, context);
+  plan.fit =
+      memory.fits() ? CheckHostMemory(spec, machine, memory) : DoesNotFit(config, machine, memory, context);
+  if (memory.fits() && !plan.fit.ok()) plan.context_that_fits = 0;
+  const size_t host_bytes = memory.host_bytes();
   if (config.sequences == 0) memory = WithMoreSequences(spec, config, machine, plan.comms, std::move(memory));
   if (config.context == 0 && context == basic) {
     memory = planner.Lengthened(std::move(memory), longest, kContextStep);
@@ -209,6 +254,8 @@ absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, const RunConfig& co
   plan.config.kv = plan.capacity.cache_type;
   plan.choices = Choices(spec, config, machine, plan);
   Predict(spec, machine, plan);
+  if (chooses_host && host_bytes > 0)
+    plan.choices.push_back(DescribeHostExperts(spec, machine, plan, host_bytes));
   return option;
 }
 
@@ -221,7 +268,9 @@ int CountedContext(const Plan& plan) { return std::min(plan.config.context, kBas
 // Less is better. Speed decides only among the schemes that rank first here.
 auto Rank(const SchemePlan& option) {
   const Plan& plan = option.plan;
+  const bool hosts = plan.config.host_experts > 0;
   return std::tuple(!plan.fit.ok(), LeavesADieIdle(plan),
+                    plan.fit.ok() && plan.config.context < kUsefulContext, hosts,
                     plan.fit.ok() ? -CountedContext(plan) : -plan.context_that_fits,
                     plan.fit.ok() ? 0 : option.excess_bytes);
 }
@@ -247,7 +296,8 @@ std::string Describe(const Plan& plan, int context) {
   const std::string name = NameOf(plan.config.scheme);
   if (!plan.fit.ok()) return name + " does not fit";
   if (LeavesADieIdle(plan)) return name + " would leave a die idle";
-  return absl::StrFormat("%s %.2f ms%s", name, plan.predicted_ms,
+  return absl::StrFormat("%s %.2f ms%s%s", name, plan.predicted_ms,
+                         plan.config.host_experts > 0 ? " with experts in host memory" : "",
                          plan.config.context < context
                              ? absl::StrCat(" but only ", Option("ctx"), " ", plan.config.context)
                              : "");
@@ -339,6 +389,7 @@ absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, const RunConfig& con
     return plan.ok() && plan->fit.ok() && plan->config.scheme == plain.config.scheme &&
            CountedContext(*plan) >= CountedContext(plain) && plan->config.chunk == plain.config.chunk &&
            plan->config.sequences == plain.config.sequences &&
+           plan->config.host_experts == plain.config.host_experts &&
            std::none_of(plan->dies.begin(), plan->dies.end(),
                         [](const auto& die) { return die.paged_bytes > 0; });
   };
@@ -377,6 +428,7 @@ absl::StatusOr<Plan> DraftPlan(const ModelSpec& spec, const RunConfig& config, c
   RETURN_IF_ERROR(CheckDrafter(spec, config));
   RETURN_IF_ERROR(CheckContext(spec, config));
   RETURN_IF_ERROR(CheckCache(spec, config));
+  RETURN_IF_ERROR(CheckHostExperts(spec, config));
   RETURN_IF_ERROR(CheckKernels(spec, machine));
   RunConfig settled = config;
   settled.scheme = DieCount(config.dies) == 1 ? Scheme::kSingle : ImpliedScheme(config);

@@ -16,6 +16,12 @@
 
 namespace tandem {
 
+// What a machine has for experts in host memory. Unless it is here to be asked, that of a usual K80 box.
+struct Host {
+  size_t free_bytes = size_t{120} << 30;
+  int threads = 16;
+};
+
 // The dies that `--dies` names, all of one kind.
 struct Machine {
   std::vector<DieInfo> dies;
@@ -24,11 +30,13 @@ struct Machine {
   MeasuredLink measured = {};  // Empty unless a saved probe is used.
   bool on_offer = false;       // These are GPUs that nobody listed, so a plan may take only the first.
   int schedulers = 4;          // Of a multiprocessor.
+  Host host = {};
 };
 
 struct DiePlan {
   size_t weight_bytes = 0;
   size_t paged_bytes = 0;  // The part of the weights that stays in host memory, under --memory managed.
+  size_t host_bytes = 0;   // Its share of the experts in host memory, which is no part of `weight_bytes`.
   size_t cache_bytes = 0;  // KV pool, rings and recurrent state.
   size_t page_bytes = 0;   // Of one page of that pool.
   size_t work_bytes = 0;
@@ -39,8 +47,9 @@ struct DiePlan {
 };
 
 struct Plan {
-  // With scheme, tp_size, layer_split, context, sequences, cache_tokens, chunk, kv and draft settled. comm,
-  // graphs and stream_share are left as they were given, since the engine settles them by trial.
+  // With scheme, tp_size, layer_split, context, sequences, cache_tokens, chunk, kv, draft and host_experts
+  // settled. comm, graphs and stream_share are left as they were given, since the engine settles them by
+  // trial.
   RunConfig config;
   std::vector<std::string> choices;  // What each `auto` chose and why, as "--scheme tp (reason)".
   std::vector<Comm> comms;           // The transports to try, best first. Empty for one die.
@@ -58,6 +67,7 @@ struct Plan {
   int barriers_per_token = 0;
   size_t remote_bytes_per_token = 0;  // Of bytes_per_token, what a helping die reads across the link.
   int handoffs_per_token = 0;         // The products in which it takes part.
+  size_t host_bytes_per_token = 0;    // What host threads read besides.
   double predicted_ms = 0;
   double predicted_prefill_tokens_per_s = 0;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -28,6 +29,12 @@ struct Capacity {
   bool mtp = false;     // Whether the MTP block makes them.
   Ring ring = {};       // Without pages, windowed layers are in the pool like the others.
 
+  // With experts in host memory: the threads that compute a die's share of them, and the rows from which a
+  // step has the die fetch that share and compute it instead.
+  int host_threads = 0;
+  int fetch_rows = 0;
+
+  bool fetches(int rows) const { return fetch_rows > 0 && rows >= fetch_rows; }
   int step_rows() const { return std::max(chunk, sequences); }
   int decode_rows() const { return std::min(sequences, kMaxBatchRows); }
   int candidate_rows() const { return drafts ? kHeadRows : decode_rows(); }
@@ -42,14 +49,15 @@ struct Capacity {
   int states() const { return sequences + (drafts ? std::min(sequences, kMaxBatchRows / 2) : 0); }
 };
 
-// A die's memory comes in five blocks. T is their size, or their address.
+// A die's memory comes in six blocks. T is their size, or their address.
 template <typename T>
 struct Regions {
   T weights{};
   T pages{};   // Program::kv_pools and ring_pools.
   T states{};  // [Capacity::states]: each has the recurrent state of all of the die's layers.
   T work{};
-  T host{};  // Pinned on the host: a step's input on its way in, and its results.
+  T host{};     // Pinned on the host: a step's input on its way in, and its results.
+  T experts{};  // Also on the host: the weights of HostProgram.
 };
 
 // The residual follows this directly, so one copy brings a die all that a short step needs.
@@ -101,6 +109,35 @@ struct MtpProgram {
   float* last = nullptr;        // [width], in sequence 0's recurrent state: the residual at its last token.
 };
 
+// As the other end of a SendOp or a ReceiveOp, whose `barrier` then is an index into HostProgram::layers.
+inline constexpr int kHost = -1;
+
+// One layer's routed experts in host memory, in the CPU's layout.
+struct HostLayer {
+  // For host threads. The die sends the residual and the router's logits, and receives `result`, to which it
+  // adds its shared expert.
+  Message inputs;
+  ExpertsUpOp up;
+  ExpertsDownOp down;
+  const float* result = nullptr;
+
+  // For a die that fetches the weights. The three matrices lie side by side on the host.
+  size_t bytes = 0;
+  std::array<Matrix, 3> fetched;
+};
+
+struct HostProgram {
+  std::vector<HostLayer> layers;
+  std::vector<WeightLoad> loads;
+  std::byte* scratch = nullptr;
+
+  // Program::layers for a step that fetches. The die receives each layer's weights, and no result.
+  std::vector<Op> fetching;
+  std::vector<Label> fetching_labels;
+  std::byte* inbox =
+      nullptr;  // In die memory. One layer's weights arrive here while those before are at work.
+};
+
 struct Program {
   // From the residual that the host or the stage before gives, to the one that this stage leaves or sends.
   std::vector<Op> layers;
@@ -124,6 +161,7 @@ struct Program {
   uint32_t* host_masks = nullptr;  // On their way to CandidatesOp::masks.
 
   std::optional<MtpProgram> mtp;
+  HostProgram host;  // It has no layers if all of the die's weights are on the die.
 
   StepInput input;
   StepInput host_input;

@@ -106,6 +106,8 @@ std::vector<Ladder> Ladders(const RunConfig& config, const DieInfo& die,
         {"a smaller type (" + model.flags + ")", [&model](Setup& setup) { setup.spec = &model.spec; }});
   }
   ladders.push_back(MoreDies(config));
+  offer(config.host_experts && die.kind != DieKind::kCpu, Option("host-experts auto"),
+        [](Setup& setup) { setup.config.host_experts.reset(); });
   offer(config.memory == MemoryKind::kDevice && die.can_page,
         absl::StrCat(Option("memory"), " managed, which is slow"),
         [](Setup& setup) { setup.config.memory = MemoryKind::kManaged; });

@@ -16,6 +16,7 @@
 #include "kernels/base/status.h"
 #include "kernels/base/watchdog.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/host.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "runtime/plan/gpu_choice.h"
 
@@ -92,12 +93,15 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
   return backends;
 }
 
+Host ThisHost() { return {cpu::AvailableMemoryBytes(), UsableProcessors()}; }
+
 // `count` dies like `first`, of which a plan may take only that one.
 Machine OfferedLike(const Backend& first, size_t count) {
   Machine machine;
   machine.dies.assign(count, first.info());
   machine.footprint = &first.footprint();
   machine.on_offer = true;
+  machine.host = ThisHost();
   return machine;
 }
 
@@ -219,6 +223,7 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
     return dies;
   }
   dies.machine.on_offer = on_offer;
+  dies.machine.host = ThisHost();
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
   if (!cpu && dies.backends.size() > 1 && !AvoidsPeerAccess(config)) {

@@ -7,6 +7,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/base/watchdog.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/quant/quant.h"
 
 namespace tandem {
@@ -72,17 +73,9 @@ void CopyToHost(Tensor& embedding) {
   embedding.row = [rows, row_bytes](int64_t index, uint8_t*) { return rows->data() + index * row_bytes; };
 }
 
-}  // namespace
-
-size_t BytesToLoad(const Program& program) {
-  size_t total = 0;
-  for (const WeightLoad& load : program.loads) total += FileBytes(load.destination);
-  return total;
-}
-
-absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend& backend,
-                         absl::FunctionRef<void(size_t bytes)> loaded) {
-  for (const WeightLoad& load : program.loads) {
+absl::Status Load(const ModelSpec& spec, const std::vector<WeightLoad>& loads, Backend& backend,
+                  absl::FunctionRef<void(size_t bytes)> loaded) {
+  for (const WeightLoad& load : loads) {
     const Weight& weight = spec.weights[load.weight];
     const Watchdog watchdog = GuardLoading(weight.tensor);
     if (weight.is_matrix) {
@@ -99,6 +92,26 @@ absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend&
   }
   const Watchdog watchdog(absl::Minutes(1), backend.info().name, Watchdog::kDriverHung);
   return backend.Finish(absl::OkStatus);
+}
+
+}  // namespace
+
+size_t BytesToLoad(const Program& program) {
+  size_t total = 0;
+  for (const std::vector<WeightLoad>* loads : {&program.loads, &program.host.loads}) {
+    for (const WeightLoad& load : *loads) total += FileBytes(load.destination);
+  }
+  return total;
+}
+
+absl::Status LoadWeights(const ModelSpec& spec, const Program& program, Backend& backend,
+                         absl::FunctionRef<void(size_t bytes)> loaded) {
+  RETURN_IF_ERROR(Load(spec, program.loads, backend, loaded));
+  if (program.host.loads.empty()) return absl::OkStatus();
+  CpuOptions options;
+  options.threads = program.capacity.host_threads;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Backend> host, CreateCpuBackend(options));
+  return Load(spec, program.host.loads, *host, loaded);
 }
 
 void DetachFromFiles(ModelSpec& spec) {

@@ -214,6 +214,8 @@ absl::Status Startup::Summarize() {
     info_.page_bytes += die->program().page_bytes;
     spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
                  usage.cache_bytes >> 20, usage.work_bytes >> 20);
+    if (planned.host_bytes > 0)
+      spdlog::info("{}: experts in host memory {} MiB", info.name, planned.host_bytes >> 20);
   }
   info_.pages = plan_.capacity.pages;
   const Ring& ring = plan_.capacity.ring;

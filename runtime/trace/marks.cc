@@ -3,12 +3,14 @@
 #include <optional>
 #include <utility>
 
+#include "runtime/plan/host_lowering.h"
 #include "runtime/plan/lower.h"
 
 namespace tandem {
 namespace {
 
 Interval ExchangeInterval(const Op& op, Label label, int first_of_group) {
+  if (HostLayerOf(op) != kAbsent) return {label};
   if (const auto* send = std::get_if<SendOp>(&op)) return {label, send->barrier, send->to};
   if (const auto* receive = std::get_if<ReceiveOp>(&op)) return {label, receive->barrier, receive->from};
   return {label, BarrierOf(op), first_of_group};

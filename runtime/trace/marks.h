@@ -13,7 +13,7 @@ namespace tandem {
 // An op, an exchange, or a run of ops that is timed as one.
 struct Interval {
   Label label;
-  int barrier = kNoBarrier;  // Set for an exchange.
+  int barrier = kNoBarrier;  // Set for an exchange with other dies.
   int peer = 0;              // The other end of a message; for a sum, the first die of the group.
   size_t weight_bytes = 0;
   int begin = 0;  // Marks.

@@ -14,18 +14,21 @@ absl::Status Recorder::Prepare(const Program& program, absl::Span<const Op> one_
   layouts_[kOneRow] = LayOutMarks(one_row, program.decode_labels, first_of_group, Timing::kByOps);
   layouts_[kRows] = LayOutMarks(program.decode, program.decode_labels, first_of_group, Timing::kByOps);
   const Timing timing = recording == Recording::kFine ? Timing::kStamped : Timing::kBarriers;
-  std::vector<Op> ops = program.layers;
-  std::vector<Label> labels = program.layer_labels;
-  layouts_[kLayers] = LayOutMarks(ops, labels, first_of_group, timing);
-  ops.insert(ops.end(), {program.head, program.candidates});
-  labels.insert(labels.end(), {Label{OpKind::kHead}, Label{OpKind::kCandidates}});
-  layouts_[kLayersAndHead] = LayOutMarks(ops, labels, first_of_group, timing);
+  const auto lay_out = [&](Path layers, Path with_head, std::vector<Op> ops, std::vector<Label> labels) {
+    layouts_[layers] = LayOutMarks(ops, labels, first_of_group, timing);
+    ops.insert(ops.end(), {program.head, program.candidates});
+    labels.insert(labels.end(), {Label{OpKind::kHead}, Label{OpKind::kCandidates}});
+    layouts_[with_head] = LayOutMarks(ops, labels, first_of_group, timing);
+  };
+  lay_out(kLayers, kLayersAndHead, program.layers, program.layer_labels);
+  if (!program.host.fetching.empty())
+    lay_out(kFetching, kFetchingAndHead, program.host.fetching, program.host.fetching_labels);
   if (!recording_ && track == Track::kNothing) return absl::OkStatus();
 
   size_t marks = 0;
   for (int path = 0; path < kPaths; ++path) {
     first_marks_[path] = marks;
-    if (path != kLayers) marks += layouts_[path].marks;
+    if (path != kLayers && path != kFetching) marks += layouts_[path].marks;
   }
   const size_t bytes = sizeof(uint64_t) * (marks + 1);
   ASSIGN_OR_RETURN(on_die_, backend_.Allocate(bytes));
@@ -61,8 +64,12 @@ void Recorder::Keep() {
   if (!recording_) return;
   const uint64_t* marks = MarksIn(on_host_);
   const std::vector<Interval>& intervals = layout().intervals;
-  for (const Interval& interval : intervals)
+  auto host = host_times_.begin();
+  for (const Interval& interval : intervals) {
     log_.push_back({&interval, marks[interval.begin], marks[interval.end], &interval == intervals.data()});
+    if (interval.label.kind == OpKind::kFromHost && host != host_times_.end()) log_.back().host = *host++;
+  }
+  host_times_.clear();
 }
 
 // Marks that this step has not reached are older. If the last is the newest, all are from an earlier step.

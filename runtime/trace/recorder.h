@@ -14,9 +14,9 @@ namespace tandem {
 // All calls but the two for the log are made on the die's thread.
 class Recorder {
  public:
-  // The kinds of step. Each has its own layout, and its own marks in the die's memory; but the last starts
-  // with the marks of the one before, so that one graph serves both.
-  enum Path : uint8_t { kOneRow, kRows, kLayers, kLayersAndHead, kPaths };
+  // The kinds of step. Each has its own layout, and its own marks in the die's memory; but one with the head
+  // starts with the marks of the one before, so that one graph serves both.
+  enum Path : uint8_t { kOneRow, kRows, kLayers, kLayersAndHead, kFetching, kFetchingAndHead, kPaths };
 
   // The marks that are written when not recording, so that Locate can find a stall.
   enum class Track : uint8_t {
@@ -42,6 +42,11 @@ class Recorder {
   // After the last op: queues the last stamp, and the one copy of all marks to the host.
   absl::Status Close();
 
+  // For each layer whose experts the host computes, in order.
+  void NoteHost(const HostTimes& times) {
+    if (recording_) host_times_.push_back(times);
+  }
+
   // Once the die has finished: adds the step to the log.
   void Keep();
 
@@ -66,6 +71,7 @@ class Recorder {
   std::array<size_t, kPaths> first_marks_ = {};
   Memory on_die_;  // Null if no marks are written.
   Memory on_host_;
+  std::vector<HostTimes> host_times_;  // Of the step in hand.
   DieLog log_;
 };
 

@@ -28,6 +28,62 @@ struct Tie {
   double certainty = 0;
 };
 
+// Books the time of a die or of the host from its start on, in nanoseconds of the shared axis.
+class Lane {
+ public:
+  Lane(DieTrace& trace, int layers, double scale) : trace_(trace), scale_(scale) {
+    trace.by_kind = {};
+    trace.by_layer.assign(layers, {});
+    trace.spans.clear();
+    trace.compute_ms = trace.transfer_ms = trace.wait_ms = trace.barrier_ms = 0;
+    trace.barriers = 0;
+  }
+
+  // Returns the milliseconds that this has added.
+  double Spend(double until, Activity activity, Label label) {
+    const double ms = std::max(until - now_, 0.0) * scale_;
+    if (ms == 0) return ms;
+    (activity == Activity::kCompute    ? trace_.compute_ms
+     : activity == Activity::kTransfer ? trace_.transfer_ms
+                                       : trace_.wait_ms) += ms;
+    trace_.by_kind[static_cast<int>(label.kind)].ms += ms;
+    if (label.layer != kNoLayer) trace_.by_layer[label.layer].ms += ms;
+    if (label.kind != OpKind::kLaunch)
+      trace_.spans.push_back({now_ * scale_, until * scale_, activity, label.kind, label.layer});
+    now_ = until;
+    return ms;
+  }
+
+  void Count(Label label, size_t weight_bytes) {
+    const OpCost one = {1, 0, weight_bytes};
+    trace_.by_kind[static_cast<int>(label.kind)] += one;
+    if (label.layer != kNoLayer) trace_.by_layer[label.layer] += one;
+  }
+
+ private:
+  DieTrace& trace_;
+  const double scale_;
+  double now_ = 0;
+};
+
+struct HostOp {
+  double begin;
+  double end;
+  Label label;
+  size_t weight_bytes;
+};
+
+// Where the threads of several dies work at once, the time is booked once.
+void BookHost(std::vector<HostOp>& ops, Lane lane, double total) {
+  std::sort(ops.begin(), ops.end(), [](const HostOp& a, const HostOp& b) { return a.begin < b.begin; });
+  for (const HostOp& op : ops) {
+    lane.Spend(op.begin, Activity::kWait, {OpKind::kIdle});
+    lane.Spend(op.end, Activity::kCompute, op.label);
+    lane.Count(op.label, op.weight_bytes);
+  }
+  lane.Spend(total, Activity::kWait, {OpKind::kIdle});
+}
+
 class Analysis {
  public:
   explicit Analysis(absl::Span<const DieLog* const> logs) : logs_(logs), transfers_(logs.size()) {
@@ -52,7 +108,15 @@ class Analysis {
     // A hair less, so that rounding cannot carry a sum past it.
     const double scale = total > 0 ? std::min(kMsPerNs, trace.ms * (1 - 1e-9) / total) : kMsPerNs;
     trace.dies.resize(dies());
-    for (int die = 0; die < dies(); ++die) BookDie(die, layers, total, scale, trace.dies[die]);
+    std::vector<HostOp> host_ops;
+    bool has_host = false;
+    for (int die = 0; die < dies(); ++die) {
+      BookDie(die, layers, total, scale, trace.dies[die], host_ops);
+      has_host |= trace.dies[die].by_kind[static_cast<int>(OpKind::kFromHost)].count > 0;
+    }
+    if (!has_host) return trace.host.reset();
+    if (!trace.host) trace.host.emplace();
+    BookHost(host_ops, Lane(*trace.host, layers, scale), total);
   }
 
  private:
@@ -152,55 +216,48 @@ class Analysis {
     }
   }
 
-  void BookDie(int die, int layers, double total, double scale, DieTrace& trace) const {
-    trace.by_kind = {};
-    trace.by_layer.assign(layers, {});
-    trace.spans.resize(3 * logs_[die]->size() + 1);  // The most that there can be.
-    TraceSpan* span = trace.spans.data();
-    trace.barriers = 0;
-    trace.barrier_ms = 0;
-    double parts[3] = {};  // By Activity.
-    double now = 0;
-    const auto spend = [&](double until, Activity activity, Label label) {
-      const double ms = std::max(until - now, 0.0) * scale;
-      if (ms == 0) return ms;
-      parts[static_cast<int>(activity)] += ms;
-      trace.by_kind[static_cast<int>(label.kind)].ms += ms;
-      if (label.layer != kNoLayer) trace.by_layer[label.layer].ms += ms;
-      if (label.kind != OpKind::kLaunch) {
-        *span++ = {now * scale, until * scale, activity, label.kind, label.layer};
-      }
-      now = until;
-      return ms;
-    };
+  void BookDie(int die, int layers, double total, double scale, DieTrace& trace,
+               std::vector<HostOp>& host_ops) const {
+    Lane lane(trace, layers, scale);
     const auto at = [&](uint64_t time) { return std::min(total, starts_[die] + Since(die, time)); };
+    double sent = 0;  // To the host.
 
     const double* next_transfer = transfers_[die].data();
     for (const TimedInterval& timed : *logs_[die]) {
       const Label label = timed.interval->label;
       const double transfer = *next_transfer++;
       if (timed.starts_step) {
-        spend(at(timed.begin), Activity::kWait, {OpKind::kIdle});
+        lane.Spend(at(timed.begin), Activity::kWait, {OpKind::kIdle});
       } else {
-        spend(at(timed.begin), Activity::kCompute, {OpKind::kLaunch, label.layer});
+        lane.Spend(at(timed.begin), Activity::kCompute, {OpKind::kLaunch, label.layer});
       }
       const double end = at(timed.end);
       if (timed.interval->is_exchange()) {
         ++trace.barriers;
-        trace.barrier_ms += spend(end - std::max(transfer, 0.0), Activity::kWait, label);
-        trace.barrier_ms += spend(end, Activity::kTransfer, label);
+        trace.barrier_ms += lane.Spend(end - std::max(transfer, 0.0), Activity::kWait, label);
+        trace.barrier_ms += lane.Spend(end, Activity::kTransfer, label);
+      } else if (label.kind == OpKind::kToHost) {
+        lane.Spend(sent = end, Activity::kTransfer, label);
+      } else if (label.kind == OpKind::kFromHost) {
+        if (const HostTimes& host = timed.host; host.end > 0) {
+          const auto after = [&](uint64_t ns) { return std::min(end, sent + static_cast<double>(ns)); };
+          host_ops.push_back({after(host.up_begin),
+                              after(host.down_begin),
+                              {OpKind::kExpertsUp, label.layer},
+                              host.up_bytes});
+          host_ops.push_back({after(host.down_begin),
+                              after(host.end),
+                              {OpKind::kExpertsDown, label.layer},
+                              host.down_bytes});
+          lane.Spend(after(host.end), Activity::kWait, label);
+        }
+        lane.Spend(end, Activity::kTransfer, label);
       } else {
-        spend(end, Activity::kCompute, label);
+        lane.Spend(end, Activity::kCompute, label);
       }
-      const OpCost one = {1, 0, timed.interval->weight_bytes};
-      trace.by_kind[static_cast<int>(label.kind)] += one;
-      if (label.layer != kNoLayer) trace.by_layer[label.layer] += one;
+      lane.Count(label, timed.interval->weight_bytes);
     }
-    spend(total, Activity::kWait, {OpKind::kIdle});
-    trace.spans.resize(span - trace.spans.data());
-    trace.compute_ms = parts[static_cast<int>(Activity::kCompute)];
-    trace.transfer_ms = parts[static_cast<int>(Activity::kTransfer)];
-    trace.wait_ms = parts[static_cast<int>(Activity::kWait)];
+    lane.Spend(total, Activity::kWait, {OpKind::kIdle});
   }
 
   const absl::Span<const DieLog* const> logs_;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -61,6 +62,13 @@ struct StepTrace {
   bool prefill = false;        // It had a piece of a prompt, or too many rows to be timed op by op.
   int rows = 0;                // The tokens that it took.
   std::vector<DieTrace> dies;  // As in EngineInfo::dies. Empty if nothing was recorded.
+
+  // If experts stay in host memory: the threads that compute them, for whichever die. They have no transfers.
+  std::optional<DieTrace> host = {};
+
+  // The dies, and then the host.
+  size_t lanes() const { return dies.size() + (host ? 1 : 0); }
+  const DieTrace& lane(size_t index) const { return index < dies.size() ? dies[index] : *host; }
 };
 
 }  // namespace tandem

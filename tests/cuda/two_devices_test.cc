@@ -87,6 +87,19 @@ TEST_F(TwoDevicesTest, DraftsKeepEveryRule) {
                 WithZeros(SynthesizeModel(/*layers=*/4, DType::kQ3_K, /*pure=*/false, /*mtp=*/true))));
 }
 
+TEST_F(TwoDevicesTest, ExpertsInHostMemoryKeepEveryRule) {
+  for (const char* flags :
+       {"scheme=single", "scheme=tp comm=peer", "scheme=tp comm=nccl", "scheme=tp comm=copy",
+        "scheme=layer comm=host graphs=off", "scheme=stream stream-share=0.3"}) {
+    ASSERT_OK(Run(absl::StrCat(flags, " host-experts=2 threads=2")));
+    EXPECT_EQ(late_allocations_, 0);
+    EXPECT_GT(machine_->Calls("cudaHostRegister"), 0) << flags;
+    EXPECT_EQ(machine_->Calls("cudaHostUnregister"), machine_->Calls("cudaHostRegister"));
+  }
+  recording_ = Recording::kFine;
+  EXPECT_OK(Run("scheme=tp host-experts=1 threads=1", {}, RealShapes(/*layers=*/2, DType::kQ4_K)));
+}
+
 TEST_F(TwoDevicesTest, TwoBoardsKeepEveryRule) {
   for (const char* layout : {"dies=cuda:1,2,3,4 tp-size=2", "dies=cuda:1,2,3,4 tp-size=4",
                              "dies=cuda:1,2,3 scheme=tp", "dies=cuda:4,1,3 scheme=layer"}) {
