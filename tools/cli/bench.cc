@@ -11,6 +11,7 @@
 #include "tools/cli/destination.h"
 #include "tools/cli/model_flags.h"
 #include "tools/cli/throughput.h"
+#include "tools/measure/report/breakdown.h"
 #include "tools/measure/report/provenance.h"
 #include "tools/measure/report/statistics.h"
 
@@ -41,7 +42,7 @@ Json DieOf(const DieTrace& sum, double calls, bool ops) {
 }
 
 Json ResultOf(const ThroughputTest& test, const std::vector<double>& rates, const ThroughputDetail& detail,
-              bool ops) {
+              size_t dies, bool ops) {
   Json result = {{"test", test.name()},
                  {"depth", test.depth},
                  {"parallel", test.parallel},
@@ -52,9 +53,9 @@ Json ResultOf(const ThroughputTest& test, const std::vector<double>& rates, cons
     result["p50_ms"] = Percentile(detail.call_ms, 50);
     result["p99_ms"] = Percentile(detail.call_ms, 99);
   }
-  if (!detail.dies.empty()) result["mean_ms"] = Mean(detail.call_ms);
-  for (const DieTrace& sum : detail.dies)
-    result["dies"].push_back(DieOf(sum, static_cast<double>(detail.call_ms.size()), ops));
+  if (!detail.lanes.empty()) result["mean_ms"] = Mean(detail.call_ms);
+  for (size_t lane = 0; lane < detail.lanes.size(); ++lane)
+    LaneIn(result, lane, dies) = DieOf(detail.lanes[lane], static_cast<double>(detail.call_ms.size()), ops);
   return result;
 }
 
@@ -67,12 +68,14 @@ std::string RowsOf(const Json& result, const EngineInfo& info) {
                                      Decimal(result, "depth", 0), Decimal(result, "parallel", 0),
                                      Decimal(result, "tokens_per_s", 2), Decimal(result, "stddev", 2),
                                      Decimal(result, "p50_ms", 3), Decimal(result, "p99_ms", 3));
-  for (size_t index = 0; result.contains("dies") && index < info.dies.size(); ++index) {
-    const Json& die = result["dies"][index];
+  const size_t lanes = (result.contains("dies") ? info.dies.size() : 0) + result.count("host");
+  for (size_t index = 0; index < lanes; ++index) {
+    const bool is_host = index == info.dies.size();
+    const Json& die = is_host ? result["host"] : result["dies"][index];
     absl::StrAppendFormat(&text, "  %s: of %s ms, compute %s, transfer %s, wait %s\n",
-                          info.dies[index].die.name, Decimal(result, "mean_ms", 3),
-                          Decimal(die, "compute_ms", 3), Decimal(die, "transfer_ms", 3),
-                          Decimal(die, "wait_ms", 3));
+                          is_host ? "The host's experts" : info.dies[index].die.name,
+                          Decimal(result, "mean_ms", 3), Decimal(die, "compute_ms", 3),
+                          Decimal(die, "transfer_ms", 3), Decimal(die, "wait_ms", 3));
     if (!die.contains("ops")) continue;
     constexpr char kRow[] = "    %-14s %8s %10s %8s\n";
     absl::StrAppendFormat(&text, kRow, "op", "count", "ms", "GB/s");
@@ -80,6 +83,7 @@ std::string RowsOf(const Json& result, const EngineInfo& info) {
       absl::StrAppendFormat(&text, kRow, op["name"].get<std::string>(), Decimal(op, "launches", 0),
                             Decimal(op, "ms", 4), Decimal(op, "gb_per_s", 1));
     }
+    if (is_host) continue;
     absl::StrAppendFormat(&text, kRow, "(plain read)", "-", "-",
                           absl::StrFormat("%.1f", info.dies[index].memory_gb_per_s.value_or(0)));
   }
@@ -132,7 +136,7 @@ class BenchCommand final : public Command {
       ThroughputDetail detail;
       ASSIGN_OR_RETURN(const std::vector<double> rates,
                        MeasureThroughput(*engine, test, repetitions_, &detail));
-      report["results"].push_back(ResultOf(test, rates, detail, ops_));
+      report["results"].push_back(ResultOf(test, rates, detail, engine->info().dies.size(), ops_));
       RETURN_IF_ERROR(json.PrintBeside(RowsOf(report["results"].back(), engine->info())));
     }
     RETURN_IF_ERROR(json.Write(ReportText(report)));

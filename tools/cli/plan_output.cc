@@ -57,6 +57,20 @@ std::string DescribeSplit(const Plan& plan) {
                                 MiB(arrangement.streaming->min_bytes));
 }
 
+size_t HostBytes(const Plan& plan) {
+  size_t bytes = 0;
+  for (const DiePlan& die : plan.dies) bytes += die.host_bytes;
+  return bytes;
+}
+
+std::string DescribeHost(const Plan& plan) {
+  const size_t layers = plan.arrangement.host_layers.size();
+  if (layers == 0) return "";
+  return absl::StrFormat(
+      "The routed experts of %d layer%s stay in host memory: %.1f MiB, of which a token reads %.1f.\n",
+      layers, layers == 1 ? "" : "s", MiB(HostBytes(plan)), MiB(plan.host_bytes_per_token));
+}
+
 // The sizes of step whose cost is predicted.
 std::vector<int> VerifyTokens(const Plan& plan) {
   const int most = std::min(plan.capacity.step_rows(), kMaxBatchRows);
@@ -84,7 +98,7 @@ std::string PlanOutput::Text() const {
   const RunConfig& config = plan.config;
   const EngineInfo info = AsEngineInfo();
   std::string text = absl::StrFormat("%s, for %d tokens of context in chunks of %d\n%s", DescribeDies(info),
-                                     config.context, config.chunk, DescribeSplit(plan));
+                                     config.context, config.chunk, DescribeSplit(plan) + DescribeHost(plan));
   if (plan.arrangement.streaming) {
     absl::StrAppendFormat(&text, "So %.1f%% of a token's weight bytes cross the link, in %d hand-off%s.\n",
                           100 * info.remote_share(), plan.handoffs_per_token,
@@ -126,6 +140,7 @@ void PlanOutput::AddTo(nlohmann::ordered_json& report) const {
     die["link_bytes"] = planned.link_bytes;
     die["overhead_bytes"] = planned.overhead_bytes;
     die["paged_bytes"] = planned.paged_bytes;
+    die["host_bytes"] = planned.host_bytes;
     die["capacity_bytes"] = planned.capacity_bytes;
     die["first_layer"] = layers.begin;
     die["layers"] = layers.size();
@@ -141,6 +156,8 @@ void PlanOutput::AddTo(nlohmann::ordered_json& report) const {
     report["handoffs"] = plan.handoffs_per_token;
   }
   report["bytes_per_token"] = plan.bytes_per_token;
+  report["host_bytes"] = HostBytes(plan);
+  report["host_bytes_per_token"] = plan.host_bytes_per_token;
   report["kernels_per_token"] = plan.kernels_per_token;
   report["barriers_per_token"] = plan.barriers_per_token;
   report["predicted_ms"] = plan.predicted_ms;

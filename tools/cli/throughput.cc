@@ -80,14 +80,15 @@ class Workload {
     const auto start = std::chrono::steady_clock::now();
     RETURN_IF_ERROR(call());
     if (detail == nullptr) return absl::OkStatus();
-    const std::vector<DieTrace>& dies = engine_.trace().dies;
-    detail->dies.resize(dies.size());
-    for (size_t die = 0; die < dies.size(); ++die) {
-      DieTrace& sum = detail->dies[die];
-      sum.compute_ms += dies[die].compute_ms;
-      sum.transfer_ms += dies[die].transfer_ms;
-      sum.wait_ms += dies[die].wait_ms;
-      for (int kind = 0; kind < kOpKinds; ++kind) sum.by_kind[kind] += dies[die].by_kind[kind];
+    const StepTrace& trace = engine_.trace();
+    detail->lanes.resize(trace.lanes());
+    for (size_t index = 0; index < trace.lanes(); ++index) {
+      const DieTrace& lane = trace.lane(index);
+      DieTrace& sum = detail->lanes[index];
+      sum.compute_ms += lane.compute_ms;
+      sum.transfer_ms += lane.transfer_ms;
+      sum.wait_ms += lane.wait_ms;
+      for (int kind = 0; kind < kOpKinds; ++kind) sum.by_kind[kind] += lane.by_kind[kind];
     }
     detail->call_ms.push_back(
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());

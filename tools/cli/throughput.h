@@ -45,7 +45,8 @@ struct ThroughputTest {
 // Of the timed calls of the engine.
 struct ThroughputDetail {
   std::vector<double> call_ms;
-  std::vector<DieTrace> dies;  // Summed, without layers and spans. Empty unless the engine records.
+  // As StepTrace's, summed, without layers and spans. Empty unless the engine records.
+  std::vector<DieTrace> lanes;
 };
 
 // The rate of each repetition, over all sequences, after a warm-up of one whole prompt or one step.

@@ -164,6 +164,12 @@ std::vector<std::string> Warnings(const Experiment& experiment, const Findings& 
                         "An arm with scheme=single,math=exact, given first, tells which.",
                         result.arm.name, first, Percentile(result.divergences, 50), kAgreementBound));
   }
+  for (const ArmResult& result : findings.arms) {
+    if (result.arm.config.host_experts || result.info.config.host_experts == 0) continue;
+    warnings.push_back(absl::StrCat(result.arm.name, " fits only with the experts of ",
+                                    *result.info.config.host_experts,
+                                    " layers in host memory, and was measured so."));
+  }
   if (const std::optional<std::string> clocks = ClockWarning(findings.arms)) warnings.push_back(*clocks);
   return warnings;
 }

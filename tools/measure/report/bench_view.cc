@@ -8,16 +8,16 @@ namespace {
 
 void AddOps(const Field& result, const std::string& label, Document& document) {
   Table table = {{"Op", "Die", "Launches", "ms", "GB/s"}};
-  double index = 0;
-  for (const Field& die : result["dies"].Items()) {
-    for (const Field& op : die["ops"].Items()) {
-      table.rows.push_back({Cell::Text(op["name"].Text()), Cell::Fixed(index, 0),
-                            Cell::Fixed(op["launches"].OptionalNumber(), 0),
-                            Cell::Fixed(op["ms"].Number(), 3),
-                            Cell::Fixed(op["gb_per_s"].OptionalNumber(), 1)});
+  const auto add = [&](const Field& lane, const Cell& name) {
+    for (const Field& op : lane["ops"].Items()) {
+      table.rows.push_back(
+          {Cell::Text(op["name"].Text()), name, Cell::Fixed(op["launches"].OptionalNumber(), 0),
+           Cell::Fixed(op["ms"].Number(), 3), Cell::Fixed(op["gb_per_s"].OptionalNumber(), 1)});
     }
-    ++index;
-  }
+  };
+  double index = 0;
+  for (const Field& die : result["dies"].Items()) add(die, Cell::Fixed(index++, 0));
+  add(result["host"], Cell::Text("host"));
   if (!table.rows.empty()) document.sections.push_back({"Ops of " + label, "", std::move(table)});
 }
 

@@ -14,13 +14,18 @@ double RoundPart(double ms) { return std::floor(std::max(ms, 0.0) * 1e4) / 1e4; 
 
 double RoundWhole(double ms) { return std::ceil(ms * 1e4) / 1e4; }
 
+Json& LaneIn(Json& owner, size_t lane, size_t dies) {
+  return lane < dies ? owner["dies"].emplace_back() : owner["host"];
+}
+
 void Breakdown::Add(const StepTrace& step) {
   if (step.dies.empty()) return;
   ++steps_;
   ms_ += step.ms;
-  sums_.resize(step.dies.size());
+  dies_ = step.dies.size();
+  sums_.resize(step.lanes());
   for (size_t index = 0; index < sums_.size(); ++index) {
-    const DieTrace& die = step.dies[index];
+    const DieTrace& die = step.lane(index);
     DieTrace& sum = sums_[index];
     sum.compute_ms += die.compute_ms;
     sum.transfer_ms += die.transfer_ms;
@@ -47,8 +52,9 @@ double Breakdown::TransferMs() const {
 void Breakdown::WriteTo(Json& owner) const {
   if (steps_ == 0) return;
   const auto mean = [&](double sum) { return RoundPart(sum / steps_); };
-  Json dies = Json::array();
-  for (const DieTrace& sum : sums_) {
+  Json& breakdown = owner["breakdown"] = {{"tokens", steps_}, {"ms", RoundWhole(ms_ / steps_)}};
+  for (size_t lane = 0; lane < sums_.size(); ++lane) {
+    const DieTrace& sum = sums_[lane];
     Json ops = Json::array();
     for (int kind = 0; kind < kOpKinds; ++kind) {
       const OpCost& cost = sum.by_kind[kind];
@@ -58,15 +64,14 @@ void Breakdown::WriteTo(Json& owner) const {
     }
     std::vector<double> layers;
     for (const OpCost& layer : sum.by_layer) layers.push_back(mean(layer.ms));
-    dies.push_back({{"compute_ms", mean(sum.compute_ms)},
-                    {"transfer_ms", mean(sum.transfer_ms)},
-                    {"wait_ms", mean(sum.wait_ms)},
-                    {"barriers", sum.barriers},
-                    {"barrier_ms", mean(sum.barrier_ms)},
-                    {"ops", std::move(ops)},
-                    {"layers_ms", layers}});
+    LaneIn(breakdown, lane, dies_) = {{"compute_ms", mean(sum.compute_ms)},
+                                      {"transfer_ms", mean(sum.transfer_ms)},
+                                      {"wait_ms", mean(sum.wait_ms)},
+                                      {"barriers", sum.barriers},
+                                      {"barrier_ms", mean(sum.barrier_ms)},
+                                      {"ops", std::move(ops)},
+                                      {"layers_ms", layers}};
   }
-  owner["breakdown"] = {{"tokens", steps_}, {"ms", RoundWhole(ms_ / steps_)}, {"dies", std::move(dies)}};
 }
 
 void WriteLatency(const std::vector<double>& token_ms, const char* median_name, Json& owner) {

@@ -12,6 +12,9 @@ namespace tandem {
 double RoundPart(double ms);
 double RoundWhole(double ms);
 
+// Where a lane's entry goes in `owner`: at the end of "dies", or as "host" after those of so many dies.
+nlohmann::ordered_json& LaneIn(nlohmann::ordered_json& owner, size_t lane, size_t dies);
+
 class Breakdown {
  public:
   // Leaves out a step that recorded nothing.
@@ -26,7 +29,8 @@ class Breakdown {
  private:
   int steps_ = 0;
   double ms_ = 0;
-  std::vector<DieTrace> sums_;  // Without spans.
+  std::vector<DieTrace> sums_;  // Of each lane, without spans.
+  size_t dies_ = 0;
 };
 
 // Sets the median, the tail and the rate in `owner`; the median under `median_name`. Needs one token.

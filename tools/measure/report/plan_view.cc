@@ -98,6 +98,8 @@ void ViewPlan(const Field& report, Document& document) {
     document.headline.push_back({"Read", Figure(*mib), "MiB per token"});
   if (const auto share = report["remote_share"].OptionalNumber())
     document.headline.push_back({"Across the link", Figure(100 * *share, 1), "% of those bytes"});
+  if (const auto mib = MiB(report["host_bytes"]); mib > 0)
+    document.headline.push_back({"Experts in host memory", Figure(*mib, 0), "MiB"});
   AddMemory(report, document);
   AddDepths(report, document);
   AddLines("What auto chose", report["choices"], document);

@@ -70,6 +70,7 @@ Json DescribeConfig(const RunConfig& config) {
                {"sequences", config.sequences},
                {"draft", ToString(config.draft)}};
   if (config.draft_tokens > 0) json["draft_tokens"] = config.draft_tokens;
+  if (config.host_experts > 0) json["host_experts"] = *config.host_experts;
   if (config.threads > 0) json["threads"] = config.threads;
   if (config.tp_size > 0) json["tp_size"] = config.tp_size;
   if (!config.layer_split.empty()) json["layer_split"] = config.layer_split;
@@ -97,9 +98,11 @@ std::string DescribeDies(const EngineInfo& info) {
       config.dies.kind != DieKind::kPartition && DieCount(config.dies) > 1 ? " on the first of " : " on ";
   std::string text = absl::StrCat(std::string(ToString(config.scheme)), info.dies.size() > 1 ? " over " : one,
                                   ToString(config.dies));
-  if (config.dies.kind != DieKind::kPartition) return text;
-  return text + (info.dies.size() > 1 ? ", partitions of one GPU with no link between them"
-                                      : ", one of a GPU's partitions");
+  if (config.dies.kind == DieKind::kPartition) {
+    text += info.dies.size() > 1 ? ", partitions of one GPU with no link between them"
+                                 : ", one of a GPU's partitions";
+  }
+  return config.host_experts > 0 ? text + ", with experts in host memory" : text;
 }
 
 Json StartReport(const std::string& format, const std::string& summary, const std::vector<DieInfo>& dies) {

@@ -38,11 +38,11 @@ void RunRecorder::SetDrafts(int drafted, int accepted) {
 }
 
 void RunRecorder::AddStep(const StepTrace& step) {
-  pending_.resize(std::max(pending_.size(), step.dies.size()));
-  for (size_t die = 0; die < step.dies.size(); ++die) {
-    pending_[die].compute_ms += step.dies[die].compute_ms;
-    pending_[die].transfer_ms += step.dies[die].transfer_ms;
-    pending_[die].wait_ms += step.dies[die].wait_ms;
+  pending_.resize(std::max(pending_.size(), step.lanes()));
+  for (size_t lane = 0; lane < step.lanes(); ++lane) {
+    pending_[lane].compute_ms += step.lane(lane).compute_ms;
+    pending_[lane].transfer_ms += step.lane(lane).transfer_ms;
+    pending_[lane].wait_ms += step.lane(lane).wait_ms;
   }
 }
 
@@ -50,7 +50,7 @@ void RunRecorder::AddToken(Token token, std::string text, double ms, const StepT
   if (awaited_ > 0) {
     --awaited_;
     const Entry& last = entries_.back();
-    return entries_.push_back({token, last.batch, last.step, last.ms, std::move(text), last.dies});
+    return entries_.push_back({token, last.batch, last.step, last.ms, std::move(text), last.lanes});
   }
   burst_ = burst;
   awaited_ = burst - 1;
@@ -73,7 +73,7 @@ void RunRecorder::CloseBurst() {
   const double factor = static_cast<double>(burst_) / kept;
   for (auto entry = entries_.end() - kept; entry != entries_.end(); ++entry) {
     entry->ms = RoundWhole(entry->ms * factor);
-    for (Parts& die : entry->dies) die = die.Times(factor);
+    for (Parts& die : entry->lanes) die = die.Times(factor);
   }
 }
 
@@ -81,10 +81,10 @@ void RunRecorder::KeepDetail(const StepTrace& step) {
   const size_t index = entries_.size() - 1;
   const auto copy = [&] {
     Detail detail = {index, {}};
-    for (const DieTrace& die : step.dies) detail.dies.push_back(die.spans);
+    for (size_t lane = 0; lane < step.lanes(); ++lane) detail.lanes.push_back(step.lane(lane).spans);
     return detail;
   };
-  if (slowest_.dies.empty() || entries_[index].ms > entries_[slowest_.index].ms) slowest_ = copy();
+  if (slowest_.lanes.empty() || entries_[index].ms > entries_[slowest_.index].ms) slowest_ = copy();
   if (entries_[index].step % detail_stride_ != 0) return;
   details_.push_back(copy());
   if (details_.size() <= kMostDetails) return;
@@ -103,10 +103,11 @@ Json RunRecorder::DescribeToken(size_t index) const {
                 {"ms", entry.ms},
                 {"step", entry.step}};
   if (entry.batch > 1) token["batch"] = entry.batch;
-  for (const Parts& die : entry.dies) {
-    token["dies"].push_back({{"compute_ms", RoundPart(die.compute_ms)},
-                             {"transfer_ms", RoundPart(die.transfer_ms)},
-                             {"wait_ms", RoundPart(die.wait_ms)}});
+  for (size_t lane = 0; lane < entry.lanes.size(); ++lane) {
+    const Parts& parts = entry.lanes[lane];
+    LaneIn(token, lane, info_.dies.size()) = {{"compute_ms", RoundPart(parts.compute_ms)},
+                                              {"transfer_ms", RoundPart(parts.transfer_ms)},
+                                              {"wait_ms", RoundPart(parts.wait_ms)}};
   }
   return token;
 }
@@ -149,12 +150,13 @@ Json RunRecorder::Finish(Json report) {
 
   const auto after = std::find_if(details_.begin(), details_.end(),
                                   [&](const Detail& detail) { return detail.index >= slowest_.index; });
-  if (!slowest_.dies.empty() && (after == details_.end() || after->index != slowest_.index)) {
+  if (!slowest_.lanes.empty() && (after == details_.end() || after->index != slowest_.index)) {
     details_.insert(after, std::move(slowest_));
   }
   for (const Detail& detail : details_) {
     Json timeline = {{"token", detail.index}};
-    for (const std::vector<TraceSpan>& spans : detail.dies) timeline["dies"].push_back(DescribeSpans(spans));
+    for (size_t lane = 0; lane < detail.lanes.size(); ++lane)
+      LaneIn(timeline, lane, info_.dies.size()) = DescribeSpans(detail.lanes[lane]);
     report["timelines"].push_back(std::move(timeline));
   }
   Json& tokens = report["tokens"] = Json::array();

@@ -46,11 +46,11 @@ class RunRecorder {
     int step;
     double ms;
     std::string text;
-    std::vector<Parts> dies;
+    std::vector<Parts> lanes;
   };
   struct Detail {
     size_t index = 0;
-    std::vector<std::vector<TraceSpan>> dies;
+    std::vector<std::vector<TraceSpan>> lanes;
   };
 
   void CloseBurst();

@@ -31,8 +31,10 @@ class RunView {
  public:
   RunView(const Field& report, Document& document) : report_(report), document_(document) {
     for (const Field& die : DieItems(report["dies"])) {
-      die_names_.push_back(StrCat("die ", die_names_.size(), ": ", die["name"].TextOr("")));
+      lane_names_.push_back(StrCat("die ", lane_names_.size(), ": ", die["name"].TextOr("")));
     }
+    dies_ = lane_names_.size();
+    if (report["config"]["host_experts"].present()) lane_names_.emplace_back(kHostLane);
     ReadTokens();
     for (const Field& timeline : report["timelines"].Items()) ReadTimeline(timeline);
   }
@@ -55,18 +57,25 @@ class RunView {
  private:
   void Add(Section section) { document_.sections.push_back(std::move(section)); }
 
-  std::vector<Field> OnePerDie(const Field& dies) const {
-    std::vector<Field> items = dies.Items();
-    if (items.empty() || items.size() == die_names_.size()) return items;
-    dies.Refuse(StrCat("has ", items.size(), " entries for ", die_names_.size(), " dies"));
-    return {};
+  // The entries of its dies and then that of its host, or none.
+  std::vector<Field> Lanes(const Field& owner) const {
+    std::vector<Field> items = owner["dies"].Items();
+    if (items.empty()) return items;
+    if (items.size() != dies_) {
+      owner["dies"].Refuse(StrCat("has ", items.size(), " entries for ", dies_, " dies"));
+      return {};
+    }
+    if (lane_names_.size() > dies_) items.push_back(owner["host"]);
+    return items;
   }
+
+  std::string LabelOf(size_t lane) const { return lane < dies_ ? StrCat("die ", lane) : kHostLane; }
 
   void ReadTokens() {
     const double prompt_tokens = report_["prompt_tokens"].Number();
     if (!report_["tokens"].present()) report_["tokens"].Refuse("is missing");
     const std::vector<Field> tokens = report_["tokens"].Items();
-    if (const size_t most = kMostTokensTimesDies / std::max<size_t>(die_names_.size(), 1);
+    if (const size_t most = kMostTokensTimesDies / std::max<size_t>(lane_names_.size(), 1);
         tokens.size() > most) {
       return report_["tokens"].Refuse(StrCat("has more than ", most, " entries"));
     }
@@ -74,7 +83,7 @@ class RunView {
       const double position = prompt_tokens + static_cast<double>(tokens_.size());
       TokenRow row = {token["id"].Number(), token["position"].OptionalNumber().value_or(position),
                       token["ms"].Number(), token["text"].TextOr("")};
-      for (const Field& die : OnePerDie(token["dies"])) {
+      for (const Field& die : Lanes(token)) {
         row.dies.push_back(
             {die["compute_ms"].Number(), die["transfer_ms"].Number(), die["wait_ms"].Number()});
       }
@@ -87,8 +96,8 @@ class RunView {
     const double index = saved["token"].Number();
     if (index >= static_cast<double>(tokens_.size())) return saved["token"].Refuse("is past the last token");
     Timeline timeline = {{kActivities, kActivities + kParts}};
-    for (const Field& die : OnePerDie(saved["dies"])) {
-      Timeline::Track track = {StrCat("die ", timeline.tracks.size())};
+    for (const Field& die : Lanes(saved)) {
+      Timeline::Track track = {LabelOf(timeline.tracks.size())};
       for (const Field& span : die["spans"].Items()) {
         const std::string activity = span["activity"].Text();
         const size_t kind = std::find(kActivities, kActivities + kParts, activity) - kActivities;
@@ -161,7 +170,7 @@ class RunView {
       const TokenRow& token = tokens_[index];
       count += token.dies.empty() ? 0 : 1;
       for (size_t die = 0; die < token.dies.size(); ++die) {
-        if (die == bars.size()) bars.push_back({StrCat("die ", die), std::vector<double>(kParts + 1)});
+        if (die == bars.size()) bars.push_back({LabelOf(die), std::vector<double>(kParts + 1)});
         const std::array<double, kParts>& parts = token.dies[die];
         for (size_t part = 0; part < kParts; ++part) bars[die].values[part] += parts[part];
         bars[die].values[kParts] += std::max(token.ms - parts[0] - parts[1] - parts[2], 0.0);
@@ -177,7 +186,7 @@ class RunView {
     BarChart chart = StartPartsChart();
     chart.bars = MeanParts();
     if (chart.bars.empty()) return;
-    const std::vector<Field> bills = OnePerDie(report_["breakdown"]["dies"]);
+    const std::vector<Field> bills = Lanes(report_["breakdown"]);
     Table table = {{"Die", "Compute ms", "Transfer ms", "Wait ms", "Host ms", "Barriers", "Barrier bill ms",
                     "Of a token"}};
     for (const BarChart::Bar& bar : chart.bars) {
@@ -220,12 +229,12 @@ class RunView {
       std::vector<std::optional<double>> die_ms;
       double count = 0, ms = 0, bytes = 0;
     };
-    const std::vector<Field> dies = OnePerDie(report_["breakdown"]["dies"]);
+    const std::vector<Field> dies = Lanes(report_["breakdown"]);
     std::map<std::string, Kind> by_name;
     double all_ms = 0;
     Table table = {{"Op", "Count"}};
     for (size_t die = 0; die < dies.size(); ++die) {
-      table.columns.push_back(StrCat("Die ", die, " ms"));
+      table.columns.push_back(die < dies_ ? StrCat("Die ", die, " ms") : "Host ms");
       for (const Field& op : dies[die]["ops"].Items()) {
         Kind& kind = by_name[op["name"].Text()];
         kind.die_ms.resize(dies.size());
@@ -252,8 +261,8 @@ class RunView {
 
   void AddLayers() {
     LineChart chart = {"layer", "ms"};
-    for (const Field& die : OnePerDie(report_["breakdown"]["dies"])) {
-      LineChart::Line line = {StrCat("die ", chart.lines.size())};
+    for (const Field& die : Lanes(report_["breakdown"])) {
+      LineChart::Line line = {LabelOf(chart.lines.size())};
       for (const Field& ms : die["layers_ms"].Items()) {
         line.points.push_back({static_cast<double>(line.points.size()), ms.Number()});
       }
@@ -307,9 +316,9 @@ class RunView {
   void AddCsv() {
     Table& csv = document_.csv;
     csv.columns = {"token", "position", "id", "text", "ms"};
-    for (size_t die = 0; die < die_names_.size(); ++die) {
+    for (size_t die = 0; die < lane_names_.size(); ++die) {
       for (const char* activity : kActivities)
-        csv.columns.push_back(StrCat("die", die, "_", activity, "_ms"));
+        csv.columns.push_back(StrCat(die < dies_ ? StrCat("die", die) : "host", "_", activity, "_ms"));
     }
     for (const TokenRow& token : tokens_) {
       std::vector<Cell> row = {Cell::Number(static_cast<double>(csv.rows.size())),
@@ -326,8 +335,8 @@ class RunView {
   void AddTrace() {
     Timeline& trace = document_.trace;
     trace.kinds = {kActivities[0], kActivities[1], kActivities[2], "token"};
-    for (size_t die = 0; die < die_names_.size(); ++die) {
-      Timeline::Track track = {die_names_[die]};
+    for (size_t die = 0; die < lane_names_.size(); ++die) {
+      Timeline::Track track = {lane_names_[die]};
       double start = 0;
       for (size_t index = 0; index < tokens_.size(); start += tokens_[index++].ms) {
         const TokenRow& token = tokens_[index];
@@ -350,7 +359,8 @@ class RunView {
 
   const Field& report_;
   Document& document_;
-  std::vector<std::string> die_names_;
+  std::vector<std::string> lane_names_;
+  size_t dies_ = 0;  // The first so many lanes.
   std::vector<TokenRow> tokens_;
   std::vector<double> decode_ms_;         // Of all tokens but the first.
   std::map<size_t, Timeline> timelines_;  // By token.

@@ -39,9 +39,12 @@ std::vector<Field> DieItems(const Field& dies) {
 BarChart StartPartsChart() { return {"ms", {kActivities[0], kActivities[1], kActivities[2], "host"}}; }
 
 void AddPartsBars(const Field& breakdown, const std::string& prefix, BarChart& chart) {
-  int index = 0;
-  for (const Field& die : DieItems(breakdown["dies"])) {
-    BarChart::Bar bar = {absl::StrCat(prefix, "die ", index++), {}};
+  std::vector<Field> lanes = DieItems(breakdown["dies"]);
+  const size_t dies = lanes.size();
+  if (breakdown["host"].present()) lanes.push_back(breakdown["host"]);
+  for (size_t index = 0; index < lanes.size(); ++index) {
+    const Field& die = lanes[index];
+    BarChart::Bar bar = {prefix + (index < dies ? absl::StrCat("die ", index) : kHostLane), {}};
     for (const char* activity : kActivities)
       bar.values.push_back(die[absl::StrCat(activity, "_ms")].Number());
     bar.values.push_back(std::max(breakdown["ms"].Number() - Total(bar), 0.0));

@@ -15,10 +15,13 @@ inline constexpr const char* kActivities[] = {"compute", "transfer", "wait"};
 // A list with an entry for each die, of which no engine has more than a few.
 std::vector<Field> DieItems(const Field& dies);
 
+// What the threads that compute experts in host memory are called beside the dies.
+inline constexpr char kHostLane[] = "host experts";
+
 // An empty chart of the three parts, and the rest of a token's time.
 BarChart StartPartsChart();
 
-// Adds a bar for each die of a "breakdown", labelled `prefix` and "die 0".
+// Adds a bar for each die of a "breakdown", labelled `prefix` and "die 0", and one for its host.
 void AddPartsBars(const Field& breakdown, const std::string& prefix, BarChart& chart);
 
 // An empty table for AddSensorRow, with a first column of this name.
