@@ -79,6 +79,13 @@ def test_uneven_shares_match_transformers(tandem, folder, expected, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_a_long_text_matches_transformers_in_float64(tandem, folder, dies, name):
+    """In float32, Transformers is itself 2e-3 off for gemma4_small, whose scores are not scaled."""
+    ids = random_ids(300)
+    assert_exact(tandem, folder(name), ids, dies, hugging_face.float64_logits(folder(name), ids))
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_rings_change_no_bit(tandem, folder, name):
     """With the smaller chunk a ring has 128 positions. With the larger, the pool holds the whole text."""
     flags = ["--math", "exact", *TP, "--prefill", 200, "--ctx", 300, "--chunk"]

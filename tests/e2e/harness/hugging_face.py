@@ -1,7 +1,11 @@
 """Transformers as an independent reference, and as the writer of tiny random Hugging Face folders."""
 
 import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -192,13 +196,34 @@ def write(folder, architecture, *, vision=False, dtype="float32", save=None, **s
     return folder
 
 
-def logits(folder, ids):
+def logits(folder, ids, **options):
     """One row per id, computed in float32 from what is stored in `folder`."""
     has_vision = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
     loader = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = loader.from_pretrained(
+        folder, **{"dtype": torch.float32, "attn_implementation": "eager"} | options
+    )
     with torch.no_grad():
         return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+class _OnlyFloat64(torch.overrides.TorchFunctionMode):
+    """Whatever a model's dtype, Transformers asks for float32 in norms, softmax and RoPE's angles."""
+
+    def __torch_function__(
+        self, function: Callable, types: tuple, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{key: widened(value) for key, value in (kwargs or {}).items()})
+
+
+def float64_logits(folder: Path, ids: list[int]) -> np.ndarray:
+    """As `logits`, in float64 throughout. The rounding of float32 angles grows with the position."""
+    with _OnlyFloat64():
+        return logits(folder, ids, dtype=torch.float64, experts_implementation="eager")
 
 
 def chat_ids(folder, question):
