@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/base/arithmetic.h"
+#include "kernels/cuda/layout.h"
 
 namespace tandem {
 namespace {
@@ -48,6 +49,38 @@ std::vector<int> Apportion(int steps, const std::vector<double>& weights, std::v
   return shares;
 }
 
+// The axes along which each unit is one column of a matrix: feed-forward channels.
+std::vector<bool> AreColumns(const ModelSpec& spec) {
+  std::vector<bool> are(spec.axes.size());
+  for (const Weight& weight : spec.weights) {
+    if (weight.is_matrix && weight.cols.axis != kAbsent && weight.cols.width == 1)
+      are[weight.cols.axis] = true;
+  }
+  return are;
+}
+
+// A GPU pads each die's columns to whole slabs. Whether the nearest cut of `cols` adds slabs, and leaves over
+// a tenth of padding. Up to two slabs always get that cut: whole, they would leave all other dies idle.
+bool WastesSlabs(int cols, int step, const std::vector<double>& weights) {
+  const int fewest = CeilDiv(cols, cuda::kSlabCols);
+  if (fewest <= 2 || cuda::kSlabCols % step != 0) return false;
+  std::vector<double> owed;
+  int slabs = 0;
+  for (const int steps : Apportion(CeilDiv(cols, step), weights, owed))
+    slabs += CeilDiv(steps * step, cuda::kSlabCols);
+  return slabs > fewest && slabs * cuda::kSlabCols > cols + cols / 10;
+}
+
+// As Apportion, in the fewest slabs. The padding shortens the largest shares, for which the other dies wait.
+std::vector<int> ApportionSlabs(int steps, int steps_per_slab, const std::vector<double>& weights,
+                                std::vector<double>& owed) {
+  std::vector<int> shares = Apportion(CeilDiv(steps, steps_per_slab), weights, owed);
+  for (int& share : shares) share *= steps_per_slab;
+  for (int padding = RoundUp(steps, steps_per_slab) - steps; padding > 0; --padding)
+    --*std::max_element(shares.begin(), shares.end());
+  return shares;
+}
+
 int Total(const std::vector<Range>& runs) {
   return std::accumulate(runs.begin(), runs.end(), 0, [](int sum, Range run) { return sum + run.size(); });
 }
@@ -56,6 +89,7 @@ int Total(const std::vector<Range>& runs) {
 
 Placement::Placement(const ModelSpec& spec, Arrangement arrangement) : arrangement_(std::move(arrangement)) {
   const std::vector<int> required = RequiredSteps(spec);
+  const std::vector<bool> are_columns = AreColumns(spec);
   const int ranks = group_size();
   std::vector<int> stage_of_layer;
   for (int stage = 0; stage < stages(); ++stage) stage_of_layer.resize(Layers(stage).end, stage);
@@ -75,10 +109,13 @@ Placement::Placement(const ModelSpec& spec, Arrangement arrangement) : arrangeme
     if (!arrangement_.die_weights.empty()) {
       std::copy_n(&arrangement_.die_weights[static_cast<size_t>(stage) * ranks], ranks, weights.begin());
     }
+    const int steps = CeilDiv(axis.units, step);
+    std::vector<double>& owed = owed_by_axis[{stage, axis.name}];
+    const std::vector<int> shares = are_columns[id] && WastesSlabs(axis.units, step, weights)
+                                        ? ApportionSlabs(steps, cuda::kSlabCols / step, weights, owed)
+                                        : Apportion(steps, weights, owed);
     std::vector<int>& cuts = cuts_.emplace_back(1, 0);
-    for (const int steps : Apportion(CeilDiv(axis.units, step), weights, owed_by_axis[{stage, axis.name}])) {
-      cuts.push_back(std::min(axis.units, cuts.back() + steps * step));
-    }
+    for (const int share : shares) cuts.push_back(std::min(axis.units, cuts.back() + share * step));
   }
 }
 
