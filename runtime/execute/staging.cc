@@ -44,12 +44,14 @@ void StageRows(const ModelSpec& spec, const Program& program, const StepPlan& st
   for (const StepPlan::Run& run : step.runs) {
     const int count = static_cast<int>(run.tokens.size());
     for (int i = 0; i < count; ++i) *info++ = {run.sequence, run.position + i, i == 0 ? count : 0};
-    if (program.takes_embedding || program.mtp) {
-      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.residual + row * spec.width,
+    const size_t offset = row * spec.width;
+    const bool has_inputs = input.embeddings != nullptr;
+    if (has_inputs || program.takes_embedding || program.mtp) {
+      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.residual + offset,
                       spec.norms_embedding ? std::optional(spec.eps) : std::nullopt);
     }
-    if (input.embeddings != nullptr) {
-      StageEmbeddings(spec.embedding, spec.embedding_scale, run.tokens, input.embeddings + row * spec.width);
+    if (has_inputs) {
+      std::copy_n(input.residual + offset, run.tokens.size() * spec.width, input.embeddings + offset);
       StageEmbeddings(spec.layer_embedding, spec.layer_embedding_scale, run.tokens,
                       input.layer_embeddings + row * spec.layer_embedding.cols);
     }
