@@ -82,8 +82,19 @@ void SpellOutForHarmony(Json& function) {
   }
 }
 
+// The template prints any effort, but the model knows only low, medium and high.
+void LimitHarmonyEffort(Json& request) {
+  constexpr std::pair<const char*, const char*> kNearest[] = {
+      {"none", "low"}, {"off", "low"}, {"minimal", "low"}, {"xhigh", "high"}, {"max", "high"}};
+  for (const auto& [asked, known] : kNearest) {
+    if (MemberOf(MemberOf(request, "chat_template_kwargs"), "reasoning_effort") == asked)
+      request["chat_template_kwargs"]["reasoning_effort"] = known;
+  }
+}
+
 // The template shows one call of a message, and beside it either text or `thinking`.
 void AdaptToHarmony(std::string_view /*source*/, Json& request, ToolSchemas&) {
+  LimitHarmonyEffort(request);
   for (size_t i = 0; i < MemberOf(request, "tools").size(); ++i)
     SpellOutForHarmony(request["tools"][i]["function"]);
   for (Json& message : request["messages"]) {

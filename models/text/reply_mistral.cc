@@ -91,7 +91,18 @@ Json WithOneTextPerTurn(Json messages) {
   return result;
 }
 
+// Such a template's switch for thinking is the effort, and it refuses any but these two.
+void ThinkHighOrNot(Json& request) {
+  const Json& options = MemberOf(request, "chat_template_kwargs");
+  const Json& enabled = MemberOf(options, "enable_thinking");
+  const Json& effort = MemberOf(options, "reasoning_effort");
+  if (!enabled.is_boolean() && !effort.is_string()) return;
+  const bool thinks = enabled.is_boolean() ? enabled == true : effort != "none";
+  request["chat_template_kwargs"]["reasoning_effort"] = thinks ? "high" : "none";
+}
+
 void AdaptToMistral(std::string_view source, Json& request, ToolSchemas&) {
+  if (HasText(source, "reasoning_effort not in ['none', 'high']")) ThinkHighOrNot(request);
   Json& messages = request["messages"];
   NumberCalls(messages);
   if (HasText(source, "with length 9")) messages = WithOneTextPerTurn(std::move(messages));

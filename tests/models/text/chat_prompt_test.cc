@@ -84,6 +84,24 @@ TEST_F(ChatPromptTest, StartsAHarmonyReplyInItsChannel) {
               EndsWith("." + thinking + "R" + next + "<|channel|>final<|message|>A"));
 }
 
+TEST_F(ChatPromptTest, GivesATemplateAnEffortThatItsModelKnows) {
+  const std::string harmony = "{# <|channel|> #}={{ reasoning_effort }}.";
+  const std::string mistral =
+      "{# [THINK] reasoning_effort not in ['none', 'high'] #}={{ reasoning_effort }}.";
+  const auto text = [&](const std::string& ending, const char* options) {
+    request_["chat_template_kwargs"] = Json::parse(options);
+    return Text(Prepare(ending).value());
+  };
+  EXPECT_THAT(text(harmony, R"({"reasoning_effort": "minimal"})"), EndsWith("=low."));
+  EXPECT_THAT(text(harmony, R"({"reasoning_effort": "medium"})"), EndsWith("=medium."));
+  EXPECT_THAT(text(harmony, R"({"reasoning_effort": "max"})"), EndsWith("=high."));
+  EXPECT_THAT(text(mistral, "{}"), EndsWith("=."));
+  EXPECT_THAT(text(mistral, R"({"enable_thinking": true})"), EndsWith("=high."));
+  EXPECT_THAT(text(mistral, R"({"reasoning_effort": "low"})"), EndsWith("=high."));
+  EXPECT_THAT(text(mistral, R"({"reasoning_effort": "none"})"), EndsWith("=none."));
+  EXPECT_THAT(text(mistral, R"({"enable_thinking": false, "reasoning_effort": "high"})"), EndsWith("=none."));
+}
+
 TEST_F(ChatPromptTest, StartsAGlimmerReplyWithItsRecipient) {
   const std::string ending = std::string("{# ") + kGlimmerSource + " #}{{ reasoning_strength }}.";
   request_["chat_template_kwargs"]["reasoning_effort"] = "low";
