@@ -186,6 +186,34 @@ def test_llama_cpp_reads_a_converted_file_alike(tandem, llama_cpp, tmp_path, die
     assert ours <= FAST_KL_RATIO * theirs
 
 
+@pytest.mark.parametrize(
+    ("name", "grown"),
+    [
+        ("gemma3", ["up_proj"]),
+        ("gemma4", ["up_proj"]),
+        ("gpt-oss", ["embed_tokens", "o_proj", "down_proj"]),
+    ],
+)
+def test_the_default_math_takes_what_overflows_f16(tandem, folder, tmp_path, dies, name, grown):
+    """Gemma's feed-forward grows, and gpt-oss's residual. The norms that follow take that back."""
+    large = shutil.copytree(folder(name), tmp_path / "large")
+    tensors = safetensors.numpy.load_file(large / "model.safetensors")
+    tensors |= {key: 2**15 * value for key, value in tensors.items() if any(part in key for part in grown)}
+    safetensors.numpy.save_file(tensors, large / "model.safetensors", {"format": "pt"})
+    assert not np.isfinite(hugging_face.logits(large, IDS, dtype="float16")).all()
+
+    def divergence(source, kind):
+        model, ids = tmp_path / "m.gguf", random_ids(300)
+        tandem("convert", source, model, "--type", kind)
+        fast = tandem.logits(model, ids, "--dies", dies, "--scheme", "tp", "--prefill", 150)
+        return np.median(kl_divergence(tandem.logits(model, ids, "--math", "exact", *TP), fast))
+
+    for kind in ["Q8_0", "F16"]:
+        usual, overflowing = divergence(folder(name), kind), divergence(large, kind)
+        print(f"{kind}: KL {overflowing:.3g}, usually {usual:.3g}")
+        assert overflowing <= 2 * usual
+
+
 def test_a_gemma_3_file_of_62_layers_has_the_27bs_scale(tandem, tmp_path):
     sizes = {"num_hidden_layers": 62, "layer_types": None, "hidden_size": 48, "intermediate_size": 32}
     source = hugging_face.write(tmp_path, "gemma3", query_pre_attn_scalar=48 // 6, **sizes)
