@@ -209,7 +209,20 @@ void TranslateGemma4Config(ConfigTranslator& json) {
             text["moe_intermediate_size"].IsNull() ? "expert_intermediate_size" : "moe_intermediate_size");
 }
 
+bool SharesKv(const HfConfig& config, int64_t layer) {
+  return layer >= config.Setting("block_count") - config.Setting(kSharedKvKey);
+}
+
+bool ProjectsValues(const HfConfig& config, int64_t layer) {
+  return config.Setting(kWindowPatternKey, layer) == 1 || !config.global_values_are_keys;
+}
+
 void TranslateGemma4Layer(TensorTranslator& layer) {
+  // In GGUF, only the tensor's absence says that the keys serve as values.
+  if (!SharesKv(layer.config(), layer.index())) {
+    layer.ExpectPresence("self_attn.v_proj.weight", ProjectsValues(layer.config(), layer.index()),
+                         "attention_k_eq_v");
+  }
   TranslateGemmaLayer(layer);
   layer.Rename("layer_scalar", "layer_output_scale.weight");
   for (const auto& [source, target] : kGemma4MoeNorms) layer.Rename(source, target);
@@ -230,11 +243,10 @@ void TranslateGemma4Rest(TensorTranslator& model) {
 void ListGemma4Layer(ShapeLister& shapes, int64_t layer) {
   const HfConfig& config = shapes.config();
   const bool slides = config.Setting(kWindowPatternKey, layer) == 1;
-  const bool shares = layer >= config.Setting("block_count") - config.Setting(kSharedKvKey);
   ListGemmaNorms(shapes);
   shapes.AddAttention(slides ? config.head_size : config.Setting("attention.key_length"),
-                      shares ? 0 : config.Setting("attention.head_count_kv", layer),
-                      /*values=*/slides || !config.global_values_are_keys);
+                      SharesKv(config, layer) ? 0 : config.Setting("attention.head_count_kv", layer),
+                      ProjectsValues(config, layer));
   shapes.AddMlp("", config.Setting("feed_forward_length", layer));
   shapes.Floats("layer_output_scale.weight", 1);
   if (config.experts > 0) {

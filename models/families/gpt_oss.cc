@@ -56,6 +56,7 @@ void TranslateGptOssConfig(ConfigTranslator& json) {
     if (json.Positive(json.text(), key, usual) != usual)
       json.Refuse(absl::StrCat("a ", key, " other than ", usual));
   }
+  if (json.text()["attention_bias"].Bool() == false) json.Refuse("attention_bias set to false");
   json.TranslateRopeBase();
   json.TranslateRopeScaling();
   json.TranslateWindows(kGptOssPeriod);

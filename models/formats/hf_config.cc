@@ -111,6 +111,7 @@ int64_t ConfigTranslator::Window() {
 std::vector<int64_t> ConfigTranslator::TranslateWindows(int64_t usual_period) {
   constexpr int64_t kTooManyLayers = 4096;
   const int64_t layers = std::min(config_.Setting("block_count"), kTooManyLayers);
+  if (layers == kTooManyLayers) Refuse("so many num_hidden_layers");
   const std::vector<JsonView> kinds = text_["layer_types"].Items();
   const bool listed = static_cast<int64_t>(kinds.size()) >= layers;
   if (!listed && !kinds.empty()) status_.Update(Damaged(path_, "has fewer layer_types than layers"));
@@ -173,7 +174,7 @@ void ConfigTranslator::TranslateYarn(const JsonView& rope) {
   const double multiplier =
       config_.metadata.Float(config_.architecture + ".rope.scaling.yarn_log_multiplier").value_or(0);
   const double ours = YarnGain(factor, 1) / YarnGain(factor, multiplier);
-  const bool rounds = rope["truncate"].Bool().value_or(true);
+  const bool rounds = rope.WithDefaults(R"({"truncate": true})")["truncate"].Bool() == true;
   const bool usually_rounds = config_.family->attention.rounds_yarn;
   if (!usually_rounds) Set("rope.scaling.yarn_truncate", rounds);
   if (Positive(rope, "beta_fast", 32) != 32 || Positive(rope, "beta_slow", 1) != 1 ||

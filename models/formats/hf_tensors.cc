@@ -99,6 +99,13 @@ bool TensorTranslator::Expect(bool fits, const Tensor& tensor) {
   return fits;
 }
 
+void TensorTranslator::ExpectPresence(const char* source, bool wanted, const char* setting) {
+  if ((source_.count(from_ + source) > 0) == wanted) return;
+  const std::string fault =
+      absl::StrCat(wanted ? "is missing" : "is present", ", which does not fit ", setting, " in config.json");
+  Fail(from_ + source, fault.c_str());
+}
+
 std::optional<Tensor> TensorTranslator::Take(const std::string& name) {
   auto node = source_.extract(from_ + name);
   return node.empty() ? std::nullopt : std::optional(std::move(node.mapped()));
@@ -137,6 +144,7 @@ void TensorTranslator::TranslateMtp(int64_t layer) {
 }
 
 void TensorTranslator::TranslateLayer(std::string from, int64_t layer) {
+  index_ = layer;
   from_ = std::move(from);
   to_ = absl::StrCat("blk.", layer, ".");
   if (source_.count(from_ + "input_layernorm.weight") == 0)

@@ -30,6 +30,7 @@ class TensorTranslator {
   absl::StatusOr<std::vector<Tensor>> Translate(std::vector<Tensor> source) &&;
 
   const HfConfig& config() const { return config_; }
+  int64_t index() const { return index_; }  // Of the layer.
 
   // Names are relative to the layer. A source that is absent is passed over.
   void Rename(const char* source, const char* target, const Conversion& convert = {});
@@ -41,6 +42,8 @@ class TensorTranslator {
 
   // Returns `fits`, and notes a fault in the tensor's shape if it does not.
   bool Expect(bool fits, const Tensor& tensor);
+  // Notes a fault unless the layer has this source exactly if `wanted`, which follows from `setting`.
+  void ExpectPresence(const char* source, bool wanted, const char* setting);
 
  private:
   void Fail(const std::string& name, const char* fault);
@@ -54,6 +57,7 @@ class TensorTranslator {
   const HfConfig& config_;
   std::map<std::string, Tensor> source_;
   std::vector<Tensor> result_;
+  int64_t index_ = 0;
   std::string from_;  // The layer's prefix in the source,
   std::string to_;    // and in the result.
   absl::Status status_;

@@ -79,7 +79,9 @@ JsonView JsonView::operator[](const std::string& key) const {
 
 JsonView JsonView::WithDefaults(const char* defaults) const {
   nlohmann::json merged = nlohmann::json::parse(defaults);
-  if (IsObject()) merged.update(*node_);
+  for (const auto& [key, value] : Members()) {
+    if (!value.IsNull() || !merged[key].is_object()) merged[key] = *value.node_;
+  }
   return JsonView(std::make_shared<const nlohmann::json>(std::move(merged)));
 }
 

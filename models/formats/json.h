@@ -35,7 +35,8 @@ class JsonView {
   JsonView operator[](const std::string& key) const;
   JsonView Or(const JsonView& other) const { return IsNull() ? other : *this; }
 
-  // A copy of this object with those members of `defaults`, the text of another, that it lacks.
+  // A copy of this object with those members of `defaults`, the text of another, that it lacks. A null in
+  // place of an object counts as lacking.
   JsonView WithDefaults(const char* defaults) const;
 
   std::optional<bool> Bool() const;

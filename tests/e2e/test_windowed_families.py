@@ -140,6 +140,24 @@ def test_settings_as_they_were_published(tandem, folder, expected, tmp_path):
         assert error(tandem, model, expected(name)) <= EXACT_TOLERANCE, name
 
 
+@pytest.mark.parametrize(
+    ("name", "rope"),
+    [("gemma4", None), ("gpt-oss", None), ("gpt-oss", hugging_face.GPT_OSS_ROPE | {"truncate": None})],
+)
+def test_a_null_means_what_it_does_to_transformers(tandem, folder, tmp_path, name, rope):
+    model = with_config(folder(name), tmp_path, lambda config: config.update(rope_parameters=rope))
+    assert error(tandem, model, hugging_face.logits(model, IDS)) <= EXACT_TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "fault"), [("gemma4", "is missing"), ("gemma4_small", "is present")])
+def test_values_that_contradict_the_config_are_named(tandem, folder, tmp_path, name, fault):
+    def flip(config):
+        config["attention_k_eq_v"] = not config["attention_k_eq_v"]
+
+    errors = refusal(tandem, with_config(folder(name), tmp_path, flip))
+    assert f"2.self_attn.v_proj.weight' {fault}, which does not fit attention_k_eq_v" in errors
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_converted_and_planned(tandem, folder, converted, expected, tmp_path, name):
     assert error(tandem, converted(name), expected(name)) <= EXACT_TOLERANCE
@@ -377,6 +395,7 @@ def test_what_is_not_followed_is_named(tandem, folder, converted, tmp_path):
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers of one kind differ"),
         ("gemma4", {"per_layer_config": {"2": {"intermediate_size": 64}}}, "'intermediate_size'"),
         ("gemma4", {"num_kv_shared_layers": 1}, "shared_kv_layers"),
+        ("gpt-oss", {"attention_bias": False}, "attention_bias"),
         ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("muse-glimmer", {"post_norm_eps": 1e-5}, "post_norm_eps"),
