@@ -63,7 +63,7 @@ class Lowering {
     // Messages are numbered after the sums.
     const int handover = stage + (placement_.group_size() > 1 ? MostSums() : 0);
     program_.takes_embedding = stage == 0;
-    layer_ = layers.begin;
+    layer_ = layers.begin < static_cast<int>(spec_.layers.size()) ? layers.begin : kNoLayer;
     if (stage > 0)
       Append(OpKind::kReceive,
              ReceiveOp{Handover(layers.begin), die_ - placement_.group_size(), handover - 1});
