@@ -11,6 +11,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(TANDEM_CUDA "Build the CUDA backend if a CUDA compiler is found" ON)
+option(TANDEM_MPI "Build the module for several machines if MPI is found" ON)
 option(TANDEM_TESTS "Build the tests" ON)
 option(TANDEM_TSAN "Build only the threaded tests, under ThreadSanitizer" OFF)
 

@@ -23,7 +23,8 @@ set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
 # The package depends on no driver: apt might replace the one that is there.
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/optional_mpi.cmake)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "bash-completion, libabsl-dev, libcurl4-openssl-dev, libpcre2-dev, \
-libspdlog-dev, libssl-dev, libutf8proc-dev, nlohmann-json3-dev, pkg-config")
+libspdlog-dev, libssl-dev, libutf8proc-dev, nlohmann-json3-dev, openmpi-bin, pkg-config")
 include(CPack)

@@ -39,6 +39,11 @@ if(TANDEM_BUNDLE_PREFIX)
   return()  # The engine's archives are of no use without that prefix's headers.
 endif()
 
+if(TARGET tandem_mpi)  # Not in the portable tarball, which must need no library outside it.
+  set_target_properties(tandem_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS tandem_mpi DESTINATION ${private})
+endif()
+
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME engine)
 set(exported ${TANDEM_ENGINE_LIBRARIES})
 if(TANDEM_HAS_CUDA)

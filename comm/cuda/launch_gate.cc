@@ -13,7 +13,7 @@ LaunchGates::LaunchGates(Links links)
     : links_(std::move(links)), arrivals_(links_.dies.size() * links_.dies.size()) {}
 
 absl::Status LaunchGates::Prepare() {
-  const auto has_watchdog = [](const Die* die) { return die->info().has_watchdog; };
+  const auto has_watchdog = [](const Die* die) { return die != nullptr && die->info().has_watchdog; };
   if (std::none_of(links_.dies.begin(), links_.dies.end(), has_watchdog)) return absl::OkStatus();
   for (Die* die : links_.dies) {
     RETURN_IF_ERROR(die->Bind());
@@ -33,7 +33,9 @@ absl::Status LaunchGates::Along(int die, Route route, int barrier, const Step& s
 
 absl::Status LaunchGates::Pass(int die, Route gate, int barrier, const Step& step, Launch launch) {
   if (step.rehearsed) return launch();
-  const int threads = gate.from == gate.to ? links_.shape.group_size : 2;
+  const Ranks& ranks = links_.ranks;
+  const int threads = gate.from == gate.to ? ranks.OwnAmong(gate.from, links_.shape.group_size)
+                                           : ranks.OwnAmong(gate.from, 1) + ranks.OwnAmong(gate.to, 1);
   std::atomic<uint64_t>& arrivals = arrivals_[gate.from * links_.shape.dies + gate.to];
   const absl::Duration timeout = links_.timeout * TimeoutsFor(step.rows);
   const auto meet = [&] {

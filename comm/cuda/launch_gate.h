@@ -21,6 +21,8 @@ namespace tandem::cuda {
 // A stage may wait seconds for a chunk of the one before, and a display's watchdog would end a kernel that
 // spins so long. So if any die has one, the dies' streams meet as well, by events, and the kernels start
 // together.
+//
+// Only the threads of one rank meet, and no die of several ranks may have such a watchdog.
 class LaunchGates {
  public:
   using Launch = absl::FunctionRef<absl::Status()>;

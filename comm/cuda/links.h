@@ -10,9 +10,10 @@
 namespace tandem::cuda {
 
 struct Links {
-  std::vector<Die*> dies;
+  std::vector<Die*> dies;  // Null for those of other ranks, which only NCCL reaches.
   LinkShape shape;
   absl::Duration timeout;
+  Ranks ranks = {};
 };
 
 std::vector<Die*> AsDies(const std::vector<Backend*>& backends);

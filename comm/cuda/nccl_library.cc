@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <functional>
 #include <future>
 #include <map>
 #include <mutex>
@@ -91,6 +92,8 @@ absl::StatusOr<Nccl> Load(std::string file) {
   library.Require("ncclGetVersion", nccl.get_version);
   library.Require("ncclGetErrorString", nccl.error_string);
   library.Require("ncclCommInitAll", nccl.init_all);
+  library.Require("ncclGetUniqueId", nccl.get_unique_id);
+  library.Require("ncclCommInitRank", nccl.init_rank);
   library.Require("ncclCommGetAsyncError", nccl.async_error);
   library.Require("ncclCommAbort", nccl.abort);
   library.Require("ncclAllReduce", nccl.all_reduce);
@@ -103,12 +106,44 @@ absl::StatusOr<Nccl> Load(std::string file) {
   return nccl;
 }
 
+// `start` cannot be cancelled, so it runs on a thread that is left behind if it never returns.
+absl::StatusOr<std::vector<Nccl::Comm>> StartComms(const Nccl& nccl, size_t count,
+                                                   std::function<absl::Status(NcclComm** handles)> start,
+                                                   absl::Duration timeout, Nccl::KeepWaiting keep_waiting) {
+  using Outcome = absl::StatusOr<std::vector<Nccl::Comm>>;
+  std::packaged_task<Outcome()> task([&nccl, count, start = std::move(start)]() -> Outcome {
+    std::vector<NcclComm*> handles(count);
+    RETURN_IF_ERROR(start(handles.data()));
+    std::vector<Nccl::Comm> comms;
+    comms.reserve(handles.size());
+    for (NcclComm* handle : handles) comms.emplace_back(handle, nccl.abort);
+    return comms;
+  });
+  std::future<Outcome> outcome = task.get_future();
+  std::optional<DivertedOutput> diverted;
+  if (may_divert_output && nccl.version < kOldestKnownQuietVersion) diverted.emplace();
+  std::thread(std::move(task)).detach();
+  const absl::Duration patience = std::max(timeout, absl::Minutes(1));
+  for (Deadline deadline(patience); !deadline.Passed();) {
+    if (outcome.wait_for(absl::ToChronoNanoseconds(RunningTime::kNap)) == std::future_status::ready)
+      return outcome.get();
+    RETURN_IF_ERROR(keep_waiting());
+  }
+  return absl::DeadlineExceededError(absl::StrCat("NCCL did not start within ",
+                                                  absl::FormatDuration(patience),
+                                                  "; set NCCL_DEBUG=INFO for the cause", OrAnotherComm()));
+}
+
 }  // namespace
 
 absl::StatusOr<const Nccl*> Nccl::Open(const Use& use) {
-  SetDefault("NCCL_SOCKET_IFNAME", "lo");  // One process needs no network, and no listener.
-  SetDefault("NCCL_RAS_ENABLE", "0");
-  SetDefault("NCCL_IB_DISABLE", "1");
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (!use.network) {
+    SetDefault("NCCL_SOCKET_IFNAME", "lo");
+    SetDefault("NCCL_IB_DISABLE", "1");
+  }
+  SetDefault("NCCL_RAS_ENABLE", "0");       // It would be one more listener.
   SetDefault("NCCL_RUNTIME_CONNECT", "0");  // Connecting allocates, which must not happen while a die waits.
   SetDefault("NCCL_GRAPH_MIXING_SUPPORT", "0");  // No plain call is made while a graph is in flight.
   if (!use.peer_access) setenv("NCCL_P2P_DISABLE", "1", /*overwrite=*/1);
@@ -118,9 +153,7 @@ absl::StatusOr<const Nccl*> Nccl::Open(const Use& use) {
     SetDefault("NCCL_MAX_CTAS",
                std::to_string(std::min(use.partition_sms, 8)));  // All must be resident at once.
   }
-  static std::mutex mutex;
   static std::map<std::string, absl::StatusOr<Nccl>> loaded;
-  const std::lock_guard<std::mutex> lock(mutex);
   if (loaded.count(use.library) == 0) loaded.emplace(use.library, Load(use.library));
   const absl::StatusOr<Nccl>& nccl = loaded.at(use.library);
   RETURN_IF_ERROR(nccl.status());
@@ -148,30 +181,29 @@ absl::Status Nccl::Check(Result result) const {
                                           "; set NCCL_DEBUG=WARN for the cause", OrAnotherComm()));
 }
 
-// The call cannot be cancelled, so it runs on a thread that is left behind if it never returns.
 absl::StatusOr<std::vector<Nccl::Comm>> Nccl::Connect(const std::vector<int>& devices,
                                                       absl::Duration timeout) const {
-  using Outcome = absl::StatusOr<std::vector<Comm>>;
-  std::packaged_task<Outcome()> task([this, devices]() -> Outcome {
-    std::vector<NcclComm*> handles(devices.size());
-    RETURN_IF_ERROR(Check(init_all(handles.data(), static_cast<int>(devices.size()), devices.data())));
-    std::vector<Comm> comms;
-    comms.reserve(handles.size());
-    for (NcclComm* handle : handles) comms.emplace_back(handle, abort);
-    return comms;
-  });
-  std::future<Outcome> outcome = task.get_future();
-  std::optional<DivertedOutput> diverted;
-  if (may_divert_output && version < kOldestKnownQuietVersion) diverted.emplace();
-  std::thread(std::move(task)).detach();
-  const absl::Duration patience = std::max(timeout, absl::Minutes(1));
-  for (Deadline deadline(patience); !deadline.Passed();) {
-    if (outcome.wait_for(absl::ToChronoNanoseconds(RunningTime::kNap)) == std::future_status::ready)
-      return outcome.get();
-  }
-  return absl::DeadlineExceededError(absl::StrCat("NCCL did not start within ",
-                                                  absl::FormatDuration(patience),
-                                                  "; set NCCL_DEBUG=INFO for the cause", OrAnotherComm()));
+  const auto start = [this, devices](NcclComm** handles) {
+    return Check(init_all(handles, static_cast<int>(devices.size()), devices.data()));
+  };
+  return StartComms(*this, devices.size(), start, timeout, absl::OkStatus);
+}
+
+// Each call takes the current device, and would wait for all other ranks if it were not in a group.
+absl::StatusOr<std::vector<Nccl::Comm>> Nccl::Join(const UniqueId& id, int size, int first,
+                                                   const std::vector<int>& devices, absl::Duration timeout,
+                                                   KeepWaiting keep_waiting) const {
+  const auto start = [this, id, size, first, devices](NcclComm** handles) {
+    RETURN_IF_ERROR(Check(group_start()));
+    absl::Status queued;
+    for (int index = 0; index < static_cast<int>(devices.size()) && queued.ok(); ++index) {
+      queued = ToStatus(cudaSetDevice(devices[index]), "selecting a die");
+      if (queued.ok()) queued = Check(init_rank(&handles[index], size, id, first + index));
+    }
+    queued.Update(Check(group_end()));  // Also after a failure.
+    return queued;
+  };
+  return StartComms(*this, devices.size(), start, timeout, keep_waiting);
 }
 
 std::string Nccl::DescribeRoute() const {
@@ -183,7 +215,8 @@ std::string Nccl::DescribeRoute() const {
     if (absl::StrContains(line, " via P2P")) routes.insert("peer access (P2P)");
     if (absl::StrContains(line, " via SHM") || absl::StrContains(line, " via direct shared memory"))
       routes.insert("host memory (SHM)");
-    if (absl::StrContains(line, " via NET")) routes.insert("sockets (NET)");
+    if (absl::StrContains(line, " via NET"))
+      routes.insert(absl::StrContains(line, " via NET/IB") ? "InfiniBand (NET)" : "sockets (NET)");
   }
   return absl::StrCat(VersionName(version), " through ",
                       routes.empty() ? "a route that its log does not name" : absl::StrJoin(routes, " and "));

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
@@ -25,6 +26,7 @@ struct Nccl {
     int partition_sms = 0;  // 0 for whole GPUs.
     bool peer_access = true;
     std::string library = {};  // Empty: libnccl.so.2.
+    bool network = false;      // Some dies are in other machines.
   };
   static absl::StatusOr<const Nccl*> Open(const Use& use);
 
@@ -38,12 +40,24 @@ struct Nccl {
   using Comm = std::unique_ptr<NcclComm, Result (*)(NcclComm*)>;
   absl::StatusOr<std::vector<Comm>> Connect(const std::vector<int>& devices, absl::Duration timeout) const;
 
+  // The same for `size` ranks in several processes, which all call this with the `id` that one has made.
+  // These devices become the ranks from `first` on.
+  struct UniqueId {
+    char bytes[128];
+  };
+  using KeepWaiting = absl::FunctionRef<absl::Status()>;
+  absl::StatusOr<std::vector<Comm>> Join(const UniqueId& id, int size, int first,
+                                         const std::vector<int>& devices, absl::Duration timeout,
+                                         KeepWaiting keep_waiting) const;
+
   // No call reports the route, and NCCL falls back to host memory without a word, so this reads its log.
   std::string DescribeRoute() const;
 
   Result (*get_version)(int*) = nullptr;
   const char* (*error_string)(Result) = nullptr;
   Result (*init_all)(NcclComm**, int, const int*) = nullptr;
+  Result (*get_unique_id)(UniqueId*) = nullptr;
+  Result (*init_rank)(NcclComm**, int, UniqueId, int) = nullptr;
   Result (*async_error)(NcclComm*, Result*) = nullptr;
   Result (*abort)(NcclComm*) = nullptr;
   Result (*all_reduce)(const void*, void*, size_t, int, int, NcclComm*, cudaStream_t) = nullptr;

@@ -1,4 +1,5 @@
 // `nccl` and `nccl-sendrecv`. Under both, messages are ncclSend and ncclRecv.
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <utility>
@@ -6,6 +7,7 @@
 #include "comm/cuda/launch_gate.h"
 #include "comm/cuda/links.h"
 #include "comm/cuda/nccl_library.h"
+#include "comm/mpi/world.h"
 #include "kernels/base/status.h"
 
 namespace tandem::cuda {
@@ -25,6 +27,7 @@ class NcclTransport final : public Transport {
         shape_(links.shape),
         die_(*links.dies[index]),
         index_(index),
+        world_(links.ranks.world),
         gates_(std::move(gates)),
         end_(std::move(end)) {}
 
@@ -77,6 +80,7 @@ class NcclTransport final : public Transport {
 
   absl::Status Health() override {
     if (aborted_) return AnotherDieFailed();
+    if (world_ != nullptr) RETURN_IF_ERROR(world_->failure());
     for (NcclComm* comm : {end_.all.get(), end_.group.get()}) {
       Nccl::Result state = 0;
       if (comm != nullptr) RETURN_IF_ERROR(nccl_.Check(nccl_.async_error(comm, &state)));
@@ -124,27 +128,63 @@ class NcclTransport final : public Transport {
   const LinkShape shape_;
   Die& die_;
   const int index_;
+  const World* const world_;
   const std::shared_ptr<LaunchGates> gates_;
   End end_;
   std::atomic<bool> aborted_ = false;
 };
+
+bool SpansMachines(const World* world) {
+  for (int rank = 1; world != nullptr && rank < world->size(); ++rank) {
+    if (world->host(rank) != world->host(0)) return true;
+  }
+  return false;
+}
+
+// One communicator over `count` dies from `first` on. All ranks call it, and get the ends of their own dies.
+absl::StatusOr<std::vector<Nccl::Comm>> ConnectDies(const Nccl& nccl, const Links& links, int first,
+                                                    int count) {
+  const Ranks& ranks = links.ranks;
+  std::vector<int> devices;
+  for (int die = first; die < first + count; ++die) {
+    if (ranks.IsOwn(die)) devices.push_back(links.dies[die]->device());
+  }
+  if (devices.empty()) return std::vector<Nccl::Comm>();
+  if (static_cast<int>(devices.size()) == count) return nccl.Connect(devices, links.timeout);
+
+  World& world = *ranks.world;
+  Nccl::UniqueId id = {};
+  if (ranks.IsOwn(first)) {
+    RETURN_IF_ERROR(nccl.Check(nccl.get_unique_id(&id)));
+    for (int rank = ranks.own + 1; rank <= ranks.of_die[first + count - 1]; ++rank)
+      RETURN_IF_ERROR(world.Send(rank, {MessageTag::kNcclId}, PayloadOf(absl::MakeSpan(&id, 1))));
+  } else {
+    ASSIGN_OR_RETURN(const Payload payload, world.Receive(ranks.of_die[first], {MessageTag::kNcclId}));
+    id = ItemsOf<Nccl::UniqueId>(payload).at(0);
+  }
+  return nccl.Join(id, count, std::max(ranks.first_own() - first, 0), devices, links.timeout,
+                   [&] { return world.failure(); });
+}
 
 }  // namespace
 
 absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum, bool peer_access,
                                                 const std::string& library) {
   const LinkShape& shape = links.shape;
-  const bool partitions = links.dies[0]->info().kind == DieKind::kPartition;
-  ASSIGN_OR_RETURN(const Nccl* nccl,
-                   Nccl::Open({partitions ? links.dies[0]->queue().sms : 0, peer_access, library}));
-  for (const Die* die : links.dies) RETURN_IF_ERROR(nccl->CheckRunsOn(die->device()));
+  const int first_own = links.ranks.first_own();
+  const int end_own = first_own + links.ranks.OwnAmong(0, shape.dies);
+  Die& first_die = *links.dies[first_own];
+  const bool partitions = first_die.info().kind == DieKind::kPartition;
+  ASSIGN_OR_RETURN(const Nccl* nccl, Nccl::Open({partitions ? first_die.queue().sms : 0, peer_access, library,
+                                                 SpansMachines(links.ranks.world)}));
+  for (int die = first_own; die < end_own; ++die)
+    RETURN_IF_ERROR(nccl->CheckRunsOn(links.dies[die]->device()));
 
   std::vector<End> ends(shape.dies);
   const auto connect = [&](int first, int count, Nccl::Comm End::*field) -> absl::Status {
-    std::vector<int> devices(count);
-    for (int rank = 0; rank < count; ++rank) devices[rank] = links.dies[first + rank]->device();
-    ASSIGN_OR_RETURN(std::vector<Nccl::Comm> comms, nccl->Connect(devices, links.timeout));
-    for (int rank = 0; rank < count; ++rank) ends[first + rank].*field = std::move(comms[rank]);
+    ASSIGN_OR_RETURN(std::vector<Nccl::Comm> comms, ConnectDies(*nccl, links, first, count));
+    int die = std::max(first, first_own);
+    for (Nccl::Comm& comm : comms) ends[die++].*field = std::move(comm);
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(connect(0, shape.dies, &End::all));
@@ -158,7 +198,7 @@ absl::StatusOr<Transports> CreateNcclTransports(const Links& links, bool own_sum
   const size_t part_floats =
       own_sum ? static_cast<size_t>(shape.group_size - 1) * shape.width * shape.max_rows : 0;
   Transports transports;
-  for (int index = 0; index < shape.dies; ++index) {
+  for (int index = first_own; index < end_own; ++index) {
     Die& die = *links.dies[index];
     RETURN_IF_ERROR(die.Bind());
     if (shape.message_floats > 0) {

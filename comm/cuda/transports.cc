@@ -35,12 +35,15 @@ absl::Status TimedOut(int barrier, absl::Duration timeout) {
 
 absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Backend*>& dies,
                                                const LinkShape& shape, const absl::Status& peer_access,
-                                               absl::Duration timeout, const std::string& nccl_library) {
-  const cuda::Links links = {cuda::AsDies(dies), shape, timeout};
+                                               absl::Duration timeout, const std::string& nccl_library,
+                                               const Ranks& ranks) {
+  cuda::Links links = {cuda::AsDies(dies), shape, timeout, ranks};
   for (cuda::Die* die : links.dies) {
     RETURN_IF_ERROR(die->Bind());
     RETURN_IF_CUDA_ERROR(cuda::LoadExchangeKernels());
   }
+  links.dies.insert(links.dies.begin(), ranks.first_own(), nullptr);
+  links.dies.resize(shape.dies);
   switch (comm) {
     case Comm::kPeer:
       RETURN_IF_ERROR(peer_access);

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "comm/mpi/ranks.h"
 #include "comm/transport.h"
 #include "kernels/backend.h"
 
@@ -34,10 +35,12 @@ absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Back
 
 // `peer_access` is PeerAccess::status for AllRoutes(shape). Without it, Comm::kPeer is refused and NCCL is
 // told not to try. kUnavailable also if NCCL cannot be loaded, or is too old for these dies. The ends are
-// destroyed on their dies' threads, all at once, and before the dies.
+// destroyed on their dies' threads, all at once, and before the dies. Several ranks need NCCL; they call this
+// together, each with its own dies, and get the ends of those.
 absl::StatusOr<Transports> CreateGpuTransports(Comm comm, const std::vector<Backend*>& dies,
                                                const LinkShape& shape, const absl::Status& peer_access,
-                                               absl::Duration timeout, const std::string& nccl_library = "");
+                                               absl::Duration timeout, const std::string& nccl_library = "",
+                                               const Ranks& ranks = {});
 
 // Copies from a die that may be stuck to pinned host memory, beside the work that it has queued. It gives up
 // after a moment.

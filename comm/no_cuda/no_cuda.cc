@@ -32,7 +32,7 @@ absl::StatusOr<Transports> CreateGpuTransports(Comm /*comm*/, const std::vector<
                                                const LinkShape& /*shape*/,
                                                const absl::Status& /*peer_access*/,
                                                absl::Duration /*timeout*/,
-                                               const std::string& /*nccl_library*/) {
+                                               const std::string& /*nccl_library*/, const Ranks& /*ranks*/) {
   return NoCuda();
 }
 

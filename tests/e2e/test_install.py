@@ -111,6 +111,7 @@ def test_both_packages_hold_a_working_program(tandem, build, tiny_model, tmp_pat
     depends = run("dpkg-deb", "--field", deb, "Depends").stdout
     assert "libabsl" in depends
     assert "nvidia" not in depends
+    assert "mpi" not in depends
     run("dpkg-deb", "--extract", deb, tmp_path)
     run("tar", "-xf", tarball, "-C", tmp_path)
     programs = list(tmp_path.glob("*/bin/tandem"))

@@ -65,6 +65,7 @@ OFFLINE = """
       esac
     }
     has_own_nccl() { false; }
+    has_mpi() { false; }
     PCI_DEVICES=bus
 """
 UBUNTU = """
@@ -175,6 +176,12 @@ def test_the_toolkit_suits_the_machine(choose, mode, driver, gpus, installed, to
 @pytest.mark.parametrize(("gpu", "nccl"), [(M40, OLD_NCCL), (P40, None)])
 def test_the_machines_own_nccl_is_kept_if_the_cards_have_memory_pools(choose, gpu, nccl):
     result = choose("auto", 12040, [gpu, gpu], ["12.4"], "has_own_nccl() { true; }")
+    assert nccl_of(settings_of(result)) == nccl
+
+
+@pytest.mark.parametrize(("mpi", "nccl"), [("true", NEW_NCCL), ("false", None)])
+def test_one_card_gets_an_nccl_if_it_may_join_a_cluster(choose, mpi, nccl):
+    result = choose("auto", 12040, [P40], ["12.4"], f"has_mpi() {{ {mpi}; }}")
     assert nccl_of(settings_of(result)) == nccl
 
 

@@ -1,13 +1,14 @@
 # shellcheck shell=bash
 # Configures and compiles a build folder.
 
-# configure FOLDER CMAKE_OPTION...: starts FOLDER's configuration afresh if the options or compiler
-# variables have changed, since CMake can neither change compilers nor forget an option.
+# configure FOLDER CMAKE_OPTION...: starts FOLDER's configuration afresh if the options, the compiler
+# variables or MPI have changed, since CMake can neither change compilers nor forget an option.
 configure() {
   local folder=$1 stamp=$1/options.txt log=$1/configure.log options
   shift
   set -- "${HOST_OPTIONS[@]}" "$@"
-  options=$(printf '%s\n' "$ROOT" "$@" "${CXX:-}" "${CXXFLAGS:-}" "${CUDAHOSTCXX:-}" "${CUDAFLAGS:-}")
+  options=$(printf '%s\n' "$ROOT" "$@" "${CXX:-}" "${CXXFLAGS:-}" "${CUDAHOSTCXX:-}" "${CUDAFLAGS:-}" \
+    "$(command -v mpicxx || true)")
   [[ -f $stamp && -f $folder/build.ninja && $(<"$stamp") == "$options" ]] && return
   mkdir -p "$folder"
   rm -rf "$stamp" "$folder/CMakeCache.txt" "$folder/CMakeFiles"

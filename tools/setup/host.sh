@@ -9,7 +9,7 @@ HOST_OPTIONS=()
 BUILD_PACKAGES=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-pip
   libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
   libssl-dev libutf8proc-dev nlohmann-json3-dev prometheus-cpp-dev "${PAGE_PACKAGES[@]}")
-TEST_PACKAGES=(chromium dpkg-dev file libgmock-dev libgtest-dev)
+TEST_PACKAGES=(chromium dpkg-dev file libgmock-dev libgtest-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034  # tools/lint.sh and .ci/run read these.
 CPP_LINT_PACKAGES=(clang-22 clang-format clang-tidy-22 g++-11) JS_LINT_PACKAGES=(eslint node-typescript)
 PORTABLE_PACKAGES=(gxx_impl_linux-64=11.4 sysroot_linux-64=2.28 ccache cmake=3.31 ninja patchelf pkg-config python=3.11 pip

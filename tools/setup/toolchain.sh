@@ -137,6 +137,9 @@ has_own_nccl() {
     [[ $(LD_PRELOAD=libnccl.so.2 env true 2>&1) == "" ]]
 }
 
+# Then even a single card may be one of a cluster's.
+has_mpi() { command -v mpicxx >/dev/null; }
+
 # use_nccl DRIVER CARD: fetches the one that starts there, and sets NCCL to its prefix.
 use_nccl() {
   if (($2 < 60 || ${1:-12000} < 12000)); then
@@ -206,7 +209,7 @@ choose_toolchain() {
   # The machine's own NCCL is likely to be too new where the card or the driver needed a fetched toolkit.
   ((${#cards[@]})) || return 0
   if ((cards[0] < 60)) || [[ $NVCC == "$CUDA11"/* || $NVCC == "$CUDA12"/* ]] ||
-    { ((${#cards[@]} > 1)) && ! has_own_nccl; }; then
+    { { ((${#cards[@]} > 1)) || has_mpi; } && ! has_own_nccl; }; then
     use_nccl "$DRIVER" "${cards[0]}"
   fi
 }
