@@ -34,6 +34,8 @@ struct DieUsage {
 
   // Only when recording: its plain rate of reading, measured at start-up with all dies reading at once.
   std::optional<double> memory_gb_per_s = {};
+
+  std::optional<int> rank = {};  // The process that has it, if there are several.
 };
 
 // What the helping die does for one decoded token under `stream`.
@@ -49,6 +51,7 @@ struct StreamUsage {
 struct EngineInfo {
   RunConfig config;  // As in effect: nothing is left on auto.
   std::vector<DieUsage> dies;
+  int ranks = 1;  // The processes that have those. config.dies and config.threads are the first's.
   int vocabulary = 0;
   size_t bytes_per_token = 0;  // Weights that one decoded token reads, summed over the dies.
   std::string route;           // How exchanges travel, where the transport decides that itself (NCCL).

@@ -23,7 +23,8 @@ struct CpuOptions {
   int threads = 1;  // Counting the one that calls the backend.
   Math math = Math::kFast;
   InstructionSet instructions = BestInstructionSet();
-  bool bursts = false;  // Its ops come with another die's work between them, which its threads wait out awake.
+  // Its ops come with another die's work between them, which its threads wait out awake.
+  bool bursts = false;
 };
 
 // A die made of host threads. Ops are done when Run returns; results do not depend on `threads`.

@@ -10,8 +10,8 @@ namespace {
 
 // Where the die is after a failed step: at the barrier at which `failure` says that it gave up, or else, if
 // `ask`, where its marks say.
-DiePosition Locate(Executor& die, const absl::Status& failure, bool ask) {
-  DiePosition where = {die.backend().info().name};
+DiePosition Locate(Executor& die, const std::string& name, const absl::Status& failure, bool ask) {
+  DiePosition where = {name};
   where.steps = die.steps();
   if (!die.in_step()) return where;
   where.intervals = die.recorder().layout().intervals;
@@ -32,8 +32,8 @@ DiePosition Locate(Executor& die, const absl::Status& failure, bool ask) {
 absl::Status StallWatch::Note(Executor& die, absl::Status status) {
   if (status.ok() || failed_.exchange(true) || !absl::IsDeadlineExceeded(status)) return status;
   waiter_ = &die;
-  for (const auto& other : executors_) positions_.push_back({other->backend().info().name});
-  positions_[die.index()] = Locate(die, status, /*ask=*/false);
+  for (const DieUsage& other : info_.dies) positions_.push_back({other.die.name});
+  positions_[die.index()] = Locate(die, info_.dies[die.index()].die.name, status, /*ask=*/false);
   for (DiePosition& other : positions_) other.steps = die.steps();
   stall_ = Describe();
   // The stalled die's thread may never come back.
@@ -45,8 +45,9 @@ absl::Status StallWatch::Note(Executor& die, absl::Status status) {
 absl::Status StallWatch::Explain(absl::Status failure, Workers& workers) {
   if (waiter_ != nullptr && (stall_.ok() || !waiter_->limits().transport_times_out())) {
     const auto locate = [&](int die) {
-      DiePosition where = Locate(*executors_[die], absl::OkStatus(), /*ask=*/true);
-      if (where.interval || !positions_[die].interval) positions_[die] = std::move(where);
+      DiePosition& known = positions_[executors_[die]->index()];
+      DiePosition where = Locate(*executors_[die], known.name, absl::OkStatus(), /*ask=*/true);
+      if (where.interval || !known.interval) known = std::move(where);
       return absl::OkStatus();
     };
     workers.RunOnAll(locate).IgnoreError();
@@ -56,13 +57,13 @@ absl::Status StallWatch::Explain(absl::Status failure, Workers& workers) {
 }
 
 absl::Status StallWatch::Describe() const {
-  const std::string fault = DescribeStall(positions_, GroupSize(config_));
+  const std::string fault = DescribeStall(positions_, GroupSize(info_.config));
   if (fault.empty()) return absl::OkStatus();
   return absl::DeadlineExceededError(
       absl::StrCat(fault, " within ", absl::FormatDuration(waiter_->Patience()),
                    ". If it is only slow, raise ", Option("timeout"), "; otherwise ",
-                   config_.dies.kind == DieKind::kCpu ? "use fewer threads, or close other programs"
-                                                      : "look for errors in dmesg and nvidia-smi"));
+                   info_.config.dies.kind == DieKind::kCpu ? "use fewer threads, or close other programs"
+                                                           : "look for errors in dmesg and nvidia-smi"));
 }
 
 }  // namespace tandem

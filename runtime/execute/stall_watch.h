@@ -13,11 +13,12 @@
 
 namespace tandem {
 
-// For one job of all dies. It refers to its arguments.
+// For one job of all dies of this process; where those of other ranks are stays unknown. It refers to its
+// arguments.
 class StallWatch {
  public:
-  StallWatch(const std::vector<std::unique_ptr<Executor>>& dies, const RunConfig& config, const Hooks& hooks)
-      : executors_(dies), config_(config), hooks_(hooks) {}
+  StallWatch(const std::vector<std::unique_ptr<Executor>>& dies, const EngineInfo& info, const Hooks& hooks)
+      : executors_(dies), info_(info), hooks_(hooks) {}
 
   // On the die's thread, with the result of its part, which is returned.
   absl::Status Note(Executor& die, absl::Status status);
@@ -29,7 +30,7 @@ class StallWatch {
   absl::Status Describe() const;  // OK if nothing is known.
 
   const std::vector<std::unique_ptr<Executor>>& executors_;
-  const RunConfig& config_;
+  const EngineInfo& info_;
   const Hooks& hooks_;
 
   std::atomic<bool> failed_ = false;

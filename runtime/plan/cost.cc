@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/option.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "runtime/plan/cluster.h"
 #include "runtime/plan/host_lowering.h"
 #include "runtime/plan/lower.h"
 
@@ -196,7 +197,7 @@ class Timeline {
  public:
   Timeline(const Machine& machine, const Plan& plan, const std::vector<Program>& programs,
            const StepShape& step)
-      : machine_(machine), plan_(plan), step_(step) {
+      : machine_(machine), plan_(plan), step_(step), link_free_us_(machine.ranks()) {
     for (const Program& program : programs) {
       Die& die = dies_.emplace_back();
       die.host = &program.host;
@@ -214,6 +215,7 @@ class Timeline {
   Moment End() const {
     Moment end;
     for (const Die& die : dies_) end.WaitFor(die.now);
+    if (machine_.ranks() > 1) end.us += machine_.network.latency_us;  // The result returns to rank 0.
     return end;
   }
 
@@ -237,6 +239,11 @@ class Timeline {
     const Op* op() const { return next < ops->size() ? &(*ops)[next] : nullptr; }
   };
 
+  struct Arrival {
+    Moment moment;
+    double transfer_us = 0;  // Over a network, for which the receiver must be there too.
+  };
+
   // False if the die has finished or must wait.
   bool Advance(int index) {
     Die& die = dies_[index];
@@ -248,22 +255,36 @@ class Timeline {
       ExchangeWithHost(index, *op);
     } else if (const auto* send = std::get_if<SendOp>(op)) {
       die.now.us += launch_us;
-      Moment arrival = AfterExchange(index, die.now, send->message.floats(step_.rows));
-      if (machine_.dies[index].kind != DieKind::kCpu)
-        arrival.us = std::max(arrival.us, die.now.us + kLeastMessageUs);
-      in_flight_[{index, send->to}].push_back(arrival);
+      in_flight_[{index, send->to}].push_back(Send(index, *send));
     } else if (const auto* receive = std::get_if<ReceiveOp>(op)) {
-      std::deque<Moment>& messages = in_flight_[{receive->from, index}];
+      std::deque<Arrival>& messages = in_flight_[{receive->from, index}];
       if (messages.empty()) return false;
+      const auto [moment, transfer_us] = messages.front();
       die.now.us += launch_us;
-      die.idle_us += std::max(0.0, messages.front().us - die.now.us);
-      die.now.WaitFor(messages.front());
+      die.idle_us += std::max(0.0, moment.us - transfer_us - die.now.us);
+      die.now.WaitFor(moment);
       messages.pop_front();
     } else {
       die.now.us += ComputeUs(index, *op);
     }
     ++die.next;
     return true;
+  }
+
+  // Dies that send at once share their machine's link, and none goes on before its message has left.
+  Arrival Send(int index, const SendOp& send) {
+    Moment& now = dies_[index].now;
+    const size_t floats = send.message.floats(step_.rows);
+    Moment arrival = AfterExchange(index, now, floats);
+    if (machine_.dies[index].kind != DieKind::kCpu)
+      arrival.us = std::max(arrival.us, now.us + kLeastMessageUs);
+    if (machine_.RankOf(index) == machine_.RankOf(send.to)) return {arrival};
+    const Crossing crossing = MessageCrossing(machine_.network, static_cast<double>(sizeof(float) * floats));
+    const double began_us = now.us;
+    double& free_us = link_free_us_[machine_.RankOf(index)];
+    now.us = free_us = std::max(free_us, arrival.us) + crossing.transfer_us;
+    arrival.us = now.us + crossing.latency_us;
+    return {arrival, now.us - began_us};
   }
 
   void ExchangeWithHost(int index, const Op& op) {
@@ -303,7 +324,12 @@ class Timeline {
       last.WaitFor(dies_[die].now);
     }
     // Each die sends its part to each of the others.
-    const Moment done = AfterExchange(index, last, static_cast<size_t>(sum.width) * step_.rows * (size - 1));
+    const size_t floats = static_cast<size_t>(sum.width) * step_.rows;
+    Moment done = AfterExchange(index, last, floats * (size - 1));
+    const int ranks = machine_.RankOf(first + size - 1) - machine_.RankOf(first) + 1;
+    const Crossing crossing =
+        AllReduceCrossing(machine_.network, static_cast<double>(sizeof(float) * floats), ranks);
+    done.us += crossing.transfer_us + crossing.latency_us;
     for (int die = first; die < first + size; ++die) {
       dies_[die].now = done;
       ++dies_[die].next;
@@ -349,7 +375,8 @@ class Timeline {
   const Plan& plan_;
   const StepShape step_;
   std::vector<Die> dies_;
-  std::map<std::pair<int, int>, std::deque<Moment>> in_flight_;  // Arrivals, by sender and receiver.
+  std::map<std::pair<int, int>, std::deque<Arrival>> in_flight_;  // By sender and receiver.
+  std::vector<double> link_free_us_;                              // By rank.
 };
 
 double PrefillTokensPerS(const Machine& machine, const Plan& plan, const std::vector<Program>& programs,
@@ -506,6 +533,10 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
                                     Option("comm"), std::string(ToString(comm)), barrier.value,
                                     barrier.note(), rate.value, rate.note()));
   }
+  if (machine.ranks() > 1) {
+    lines.push_back(absl::StrFormat("the network has %.4g Gbit/s and takes %.4g us one way, besides that",
+                                    machine.network.gbit_per_s, machine.network.latency_us));
+  }
   if (plan.arrangement.streaming) {
     const Figure rate = RemoteGbPerS(machine, die);
     lines.push_back(
@@ -519,9 +550,8 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
     const DieInfo host = HostRates(plan);
     lines.push_back(
         absl::StrFormat("the host has %d MiB free; %d of its threads compute a die's experts, at %.4g GB/s "
-                        "and %.3g TFLOP/s, and "
-                        "a hand-off takes %.3g us each way",
-                        machine.host.free_bytes >> 20, plan.capacity.host_threads, host.read_gb_per_s,
+                        "and %.3g TFLOP/s, and a hand-off takes %.3g us each way",
+                        machine.hosts[0].free_bytes >> 20, plan.capacity.host_threads, host.read_gb_per_s,
                         host.prefill_tflops, kHostHandOffUs));
     if (plan.capacity.fetches(plan.capacity.step_rows())) {
       lines.push_back(

@@ -1,8 +1,12 @@
 #include "runtime/plan/host_placement.h"
 
 #include <algorithm>
+#include <limits>
+#include <string>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "runtime/plan/cluster.h"
 #include "runtime/plan/host_lowering.h"
 
 namespace tandem {
@@ -36,24 +40,38 @@ std::vector<int> SpreadHostLayers(const ModelSpec& spec, int count) {
   return layers;
 }
 
-// The dies of a group work at once, and stages in turn, while the threads of the others watch their dies.
+// The dies of a group work at once, and stages in turn, while the threads of the others watch their dies. All
+// ranks make one plan, so they take the least.
 int HostThreadsPerDie(const RunConfig& config, const Machine& machine) {
-  const int threads = config.threads > 0 ? config.threads : machine.host.threads;
-  const int dies = config.scheme == Scheme::kSingle ? 1 : DieCount(config.dies);
-  return std::max(1, (threads - (dies - GroupSize(config))) / GroupSize(config));
+  std::vector<int> dies = DiesOfRanks(machine);
+  if (machine.ranks() == 1) dies[0] = config.scheme == Scheme::kSingle ? 1 : DieCount(config.dies);
+  int least = std::numeric_limits<int>::max();
+  for (int rank = 0; rank < machine.ranks(); ++rank) {
+    const int threads = config.threads > 0 ? config.threads : machine.hosts[rank].threads;
+    const int at_once = std::min(GroupSize(config), dies[rank]);
+    least = std::min(least, (threads - (dies[rank] - at_once)) / at_once);
+  }
+  return std::max(1, least);
 }
 
 absl::Status CheckHostMemory(const ModelSpec& spec, const Machine& machine, const MemoryPlan& plan) {
   if (plan.host_bytes() == 0) return absl::OkStatus();
-  size_t needed = plan.host_bytes() + spec.embedding.bytes();
-  if (machine.dies[0].kind == DieKind::kCpu) {
-    for (const DiePlan& die : plan.dies) needed += die.total_bytes;
+  std::vector<size_t> needed(machine.ranks(), spec.embedding.bytes());
+  for (int index = 0; index < static_cast<int>(plan.dies.size()); ++index) {
+    const DiePlan& die = plan.dies[index];
+    needed[machine.RankOf(index)] +=
+        die.host_bytes + (machine.dies[index].kind == DieKind::kCpu ? die.total_bytes : 0);
   }
-  if (needed <= machine.host.free_bytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "the model does not fit in host memory either: with the experts of %d layers the host needs "
-      "%d MiB, and has %d MiB free.",
-      plan.arrangement.host_layers.size(), CeilDiv(needed, size_t{1} << 20), machine.host.free_bytes >> 20));
+  for (int rank = 0; rank < machine.ranks(); ++rank) {
+    const size_t free_bytes = machine.hosts[rank].free_bytes;
+    if (needed[rank] <= free_bytes) continue;
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the model does not fit in host memory either: with the experts of %d layers the "
+        "host%s needs %d MiB, and has %d MiB free.",
+        plan.arrangement.host_layers.size(), machine.ranks() > 1 ? absl::StrCat(" of rank ", rank) : "",
+        CeilDiv(needed[rank], size_t{1} << 20), free_bytes >> 20));
+  }
+  return absl::OkStatus();
 }
 
 int ChooseHostLayers(const ModelSpec& spec, RunConfig config, const Machine& machine,
@@ -73,7 +91,7 @@ int ChooseHostLayers(const ModelSpec& spec, RunConfig config, const Machine& mac
     config.host_experts = layers;
     return planner.Holds(context.wanted);
   };
-  const int needed = std::min(all, FirstEnough(all, holds));
+  const int needed = holds(all) ? FirstEnough(all - 1, holds) : all;
   const auto overfills = [&](int layers) {
     return !CheckHostMemory(spec, machine, plan(layers, context.least)).ok();
   };

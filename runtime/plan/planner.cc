@@ -10,6 +10,7 @@
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/option.h"
 #include "kernels/base/status.h"
+#include "runtime/plan/cluster.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/host_placement.h"
 #include "runtime/plan/lower.h"
@@ -92,6 +93,7 @@ std::vector<Comm> CommsToTry(const RunConfig& config, const Machine& machine) {
   if (config.scheme == Scheme::kSingle) return {};
   if (config.comm != Comm::kAuto) return {config.comm};
   if (config.dies.kind == DieKind::kCpu) return {Comm::kPeer};
+  if (machine.ranks() > 1) return {Comm::kNccl};
   if (!machine.peer_access.ok()) return {Comm::kHost};
   if (config.graphs == Graphs::kWhole) return {Comm::kPeer, Comm::kNccl, Comm::kHost};
   return {Comm::kPeer, Comm::kNccl, Comm::kCopy, Comm::kHost};
@@ -124,9 +126,10 @@ std::vector<std::string> Choices(const ModelSpec& spec, const RunConfig& given, 
   const Arrangement& arrangement = plan.arrangement;
   std::vector<std::string> choices;
   if (config.scheme == Scheme::kTp && given.tp_size == 0 && plan.dies.size() > 2) {
-    choices.push_back(
-        absl::StrFormat("%s %d (%s)", Option("tp-size"), config.tp_size,
-                        config.tp_size == 2 ? "pairs of dies, as on a board" : "an odd number of dies"));
+    const char* reason = config.tp_size == 2 ? "pairs of dies, as on a board" : "an odd number of dies";
+    if (machine.ranks() > 1)
+      reason = GroupWithinRanks(machine) > 0 ? "each group lies within a rank" : "groups must span ranks";
+    choices.push_back(absl::StrFormat("%s %d (%s)", Option("tp-size"), config.tp_size, reason));
   }
   if (given.layer_split.empty() && arrangement.stage_layers.size() > 1) {
     choices.push_back(absl::StrCat(Option("layer-split"), " ", absl::StrJoin(arrangement.stage_layers, ","),
@@ -201,6 +204,11 @@ int SettleHostExperts(const ModelSpec& spec, RunConfig config, const Machine& ma
 
 // For a scheme other than auto.
 absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, RunConfig config, const Machine& machine) {
+  const int given_tp_size = config.tp_size;
+  if (machine.ranks() > 1) {
+    RETURN_IF_ERROR(CheckSpansRanks(config));
+    if (config.scheme == Scheme::kTp && config.tp_size == 0) config.tp_size = GroupWithinRanks(machine);
+  }
   RETURN_IF_ERROR(Validate(config));
   RETURN_IF_ERROR(CheckPeerAccess(config, machine));
   SchemePlan option;
@@ -252,6 +260,7 @@ absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, RunConfig config, c
   plan.config.chunk = plan.capacity.chunk;
   if (config.cache_tokens == 0) plan.config.cache_tokens = (plan.capacity.pages - 1) * kPageTokens;
   plan.config.kv = plan.capacity.cache_type;
+  config.tp_size = given_tp_size;
   plan.choices = Choices(spec, config, machine, plan);
   Predict(spec, machine, plan);
   if (chooses_host && host_bytes > 0)
@@ -312,11 +321,13 @@ bool MayUseOneDie(const RunConfig& config, const Machine& machine) {
 absl::StatusOr<Plan> PlanBestScheme(const ModelSpec& spec, RunConfig config, const Machine& machine) {
   std::vector<SchemePlan> options;
   absl::Status refusal;
-  const bool may_stream = !AvoidsPeerAccess(config);
+  const bool may_stream = !AvoidsPeerAccess(config) && machine.ranks() == 1;
+  const bool may_group = machine.ranks() == 1 || GroupWithinRanks(machine) > 0;
   for (const Scheme scheme : {Scheme::kTp, Scheme::kLayer, Scheme::kStream, Scheme::kSingle}) {
     config.scheme = scheme;
     if (scheme == Scheme::kSingle && !MayUseOneDie(config, machine)) continue;
-    if (!Validate(config).ok() || (scheme == Scheme::kStream && !may_stream)) continue;
+    if ((scheme == Scheme::kStream && !may_stream) || (scheme == Scheme::kTp && !may_group)) continue;
+    if (machine.ranks() == 1 && !Validate(config).ok()) continue;
     absl::StatusOr<SchemePlan> option = PlanScheme(spec, config, machine);
     refusal.Update(option.status());
     if (option.ok()) options.push_back(*std::move(option));
@@ -385,6 +396,7 @@ absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, const RunConfig& con
   if (config.chunk == 1) return plan_with(Draft::kOff, Option("chunk") + " 1 leaves no row for a draft");
   // Drafts get only the memory that is left over, but come before a context on auto past the basic one.
   ASSIGN_OR_RETURN(Plan plain, plan_with(Draft::kOff, "drafts would need more memory"));
+  if (!plain.fit.ok()) return plain;
   const auto costs_nothing = [&](const absl::StatusOr<Plan>& plan) {
     return plan.ok() && plan->fit.ok() && plan->config.scheme == plain.config.scheme &&
            CountedContext(*plan) >= CountedContext(plain) && plan->config.chunk == plain.config.chunk &&
@@ -403,26 +415,11 @@ absl::StatusOr<Plan> PlanBestDrafter(const ModelSpec& spec, const RunConfig& con
   return plain;
 }
 
-}  // namespace
-
-int BasicContext(const ModelSpec& spec) { return std::min(spec.context, kBasicContext); }
-
-bool AvoidsPeerAccess(const RunConfig& config) {
-  return config.dies.kind == DieKind::kCuda && config.comm == Comm::kHost &&
-         ImpliedScheme(config) != Scheme::kStream;
-}
-
-absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine,
-                              const SmallerModels& smaller) {
-  ASSIGN_OR_RETURN(Plan plan, DraftPlan(spec, config, machine));
-  if (plan.fit.ok()) return plan;
-  plan.fit = absl::ResourceExhaustedError(absl::StrCat(
-      plan.fit.message(), " ", DescribeRemedies(spec, config, machine, plan.context_that_fits, smaller)));
-  return plan;
-}
-
-absl::StatusOr<Plan> DraftPlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
-  RETURN_IF_ERROR(Validate(config));
+absl::StatusOr<Plan> PlanAllDies(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
+  // The number of stages in a cluster is not known before its groups are.
+  RunConfig checked = config;
+  if (machine.ranks() > 1) checked.layer_split.clear();
+  RETURN_IF_ERROR(Validate(checked));
   RETURN_IF_ERROR(CheckMachine(config, machine));
   if (config.draft == Draft::kAuto) return PlanBestDrafter(spec, config, machine);
   RETURN_IF_ERROR(CheckDrafter(spec, config));
@@ -445,6 +442,34 @@ absl::StatusOr<Plan> DraftPlan(const ModelSpec& spec, const RunConfig& config, c
         absl::StrCat(Option("scheme"), " ", NameOf(settled.scheme), " (", reason, ")"));
   }
   return std::move(option.plan);
+}
+
+}  // namespace
+
+int BasicContext(const ModelSpec& spec) { return std::min(spec.context, kBasicContext); }
+
+bool AvoidsPeerAccess(const RunConfig& config) {
+  return config.dies.kind == DieKind::kCuda && config.comm == Comm::kHost &&
+         ImpliedScheme(config) != Scheme::kStream;
+}
+
+absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine,
+                              const SmallerModels& smaller) {
+  ASSIGN_OR_RETURN(Plan plan, DraftPlan(spec, config, machine));
+  if (plan.fit.ok()) return plan;
+  plan.fit = absl::ResourceExhaustedError(absl::StrCat(
+      plan.fit.message(), " ",
+      DescribeRemedies(spec, OverAllDies(config, machine), machine, plan.context_that_fits, smaller)));
+  return plan;
+}
+
+absl::StatusOr<Plan> DraftPlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine) {
+  if (machine.ranks() == 1) return PlanAllDies(spec, config, machine);
+  RETURN_IF_ERROR(CheckSpansRanks(config));
+  ASSIGN_OR_RETURN(Plan plan, PlanAllDies(spec, OverAllDies(config, machine), machine));
+  plan.config.dies = config.dies;
+  plan.config.threads = config.threads;
+  return plan;
 }
 
 }  // namespace tandem

@@ -22,7 +22,13 @@ struct Host {
   int threads = 16;
 };
 
-// The dies that `--dies` names, all of one kind.
+// Between the machines of a cluster. Unless it is given, that of a home: TCP over Gigabit Ethernet.
+struct Network {
+  double gbit_per_s = 1;
+  double latency_us = 100;  // One way, from a die to a die.
+};
+
+// The dies that `--dies` names, all of one kind; in a cluster, those of all ranks.
 struct Machine {
   std::vector<DieInfo> dies;
   const Footprint* footprint = nullptr;
@@ -30,7 +36,13 @@ struct Machine {
   MeasuredLink measured = {};  // Empty unless a saved probe is used.
   bool on_offer = false;       // These are GPUs that nobody listed, so a plan may take only the first.
   int schedulers = 4;          // Of a multiprocessor.
-  Host host = {};
+
+  std::vector<Host> hosts = {Host()};  // One for each rank.
+  std::vector<int> rank_of_die = {};   // Ascending. It may be empty for one rank.
+  Network network = {};
+
+  int ranks() const { return static_cast<int>(hosts.size()); }
+  int RankOf(int die) const { return rank_of_die.empty() ? 0 : rank_of_die[die]; }
 };
 
 struct DiePlan {
@@ -86,8 +98,9 @@ struct SmallerModel {
 };
 using SmallerModels = std::function<std::vector<SmallerModel>()>;  // The largest first.
 
-// `config.dies` is not auto. An error means settings that cannot work on this machine or with this model;
-// a model that is only too large still gets a plan, whose remedies may be among `smaller`.
+// `config.dies` is not auto; in a cluster, it and `config.threads` are one rank's. An error means settings
+// that cannot work on this machine or with this model; a model that is only too large still gets a plan,
+// whose remedies may be among `smaller`.
 absl::StatusOr<Plan> MakePlan(const ModelSpec& spec, const RunConfig& config, const Machine& machine,
                               const SmallerModels& smaller = {});
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/base/option.h"
+#include "runtime/plan/cluster.h"
 
 namespace tandem {
 namespace {
@@ -29,6 +30,7 @@ using Ladder = std::vector<Change>;
 // Further GPUs are taken to be like the first. CPU dies divide the host's memory.
 void Provide(Setup& setup, int count) {
   std::vector<DieInfo>& dies = setup.machine.dies;
+  if (static_cast<int>(dies.size()) == count) return;
   if (setup.config.dies.kind != DieKind::kCpu) return dies.resize(count, DieInfo(dies[0]));
   DieInfo die = dies[0];
   die.free_bytes = die.free_bytes * dies.size() / count;
@@ -66,9 +68,30 @@ Ladder MoreDies(const RunConfig& config) {
   return ladder;
 }
 
+// Each is taken to be like the last.
+Ladder MoreMachines(const Machine& machine) {
+  Ladder ladder;
+  const size_t each = DiesOfRanks(machine).back();
+  for (int more = 1; machine.dies.size() + more * each <= RunConfig::kMaxDies; ++more) {
+    const auto apply = [more, each](Setup& setup) {
+      Machine& cluster = setup.machine;
+      for (int added = 0; added < more; ++added) {
+        cluster.rank_of_die.insert(cluster.rank_of_die.end(), each, cluster.ranks());
+        cluster.hosts.push_back(cluster.hosts.back());
+        while (cluster.dies.size() < cluster.rank_of_die.size())
+          cluster.dies.push_back(cluster.dies[cluster.dies.size() - each]);
+      }
+      LeaveSchemeOpen(setup.config);
+    };
+    ladder.push_back({absl::StrCat("more machines (", machine.ranks() + more, " ranks)"), apply});
+  }
+  return ladder;
+}
+
 // Those that cost least come first. A setting on auto has given way already.
-std::vector<Ladder> Ladders(const RunConfig& config, const DieInfo& die,
+std::vector<Ladder> Ladders(const RunConfig& config, const Machine& machine,
                             const std::vector<SmallerModel>& models) {
+  const DieInfo& die = machine.dies[0];
   std::vector<Ladder> ladders;
   const auto offer = [&](bool applies, const std::string& name, void (*apply)(Setup&)) {
     if (applies) ladders.push_back({{name, apply}});
@@ -105,7 +128,7 @@ std::vector<Ladder> Ladders(const RunConfig& config, const DieInfo& die,
     types.push_back(
         {"a smaller type (" + model.flags + ")", [&model](Setup& setup) { setup.spec = &model.spec; }});
   }
-  ladders.push_back(MoreDies(config));
+  ladders.push_back(machine.ranks() > 1 ? MoreMachines(machine) : MoreDies(config));
   offer(config.host_experts && die.kind != DieKind::kCpu, Option("host-experts auto"),
         [](Setup& setup) { setup.config.host_experts.reset(); });
   offer(config.memory == MemoryKind::kDevice && die.can_page,
@@ -155,7 +178,7 @@ std::vector<std::string> ClimbAll(const std::vector<Ladder>& ladders, Setup setu
 std::string DescribeRemedies(const ModelSpec& spec, const RunConfig& config, const Machine& machine,
                              int largest_context, const SmallerModels& smaller) {
   const std::vector<SmallerModel> models = smaller ? smaller() : std::vector<SmallerModel>();
-  const std::vector<Ladder> ladders = Ladders(config, machine.dies[0], models);
+  const std::vector<Ladder> ladders = Ladders(config, machine, models);
   const Setup given = {&spec, config, machine};
   std::vector<std::string> enough;
   for (const Ladder& ladder : ladders) {

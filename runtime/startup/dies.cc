@@ -32,12 +32,12 @@ std::vector<Backend*> Pointers(const Backends& backends) {
   return pointers;
 }
 
-// Two, unless the other settings need another number.
-DieSelection ChooseCpuDies(RunConfig config) {
+// The `usual` number, unless the other settings need another.
+DieSelection ChooseCpuDies(RunConfig config, int usual) {
   config.dies.kind = DieKind::kCpu;
   const bool one =
       config.scheme == Scheme::kSingle || (config.threads == 1 && ImpliedScheme(config) == Scheme::kAuto);
-  const int least = one ? 1 : 2;
+  const int least = one ? 1 : usual;
   for (config.dies.cpu_dies = least; config.dies.cpu_dies <= RunConfig::kMaxDies; ++config.dies.cpu_dies) {
     if (Validate(config).ok()) return config.dies;
   }
@@ -45,7 +45,7 @@ DieSelection ChooseCpuDies(RunConfig config) {
   return config.dies;
 }
 
-absl::Status ChooseDies(const ModelSpec& spec, RunConfig& config) {
+absl::Status ChooseDies(const ModelSpec& spec, RunConfig& config, int usual_cpu_dies = 2) {
   const absl::StatusOr<std::vector<GpuInfo>> gpus = ListGpus();
   std::string reason(gpus.status().message());
   if (gpus.ok()) {
@@ -54,7 +54,7 @@ absl::Status ChooseDies(const ModelSpec& spec, RunConfig& config) {
     config.dies.devices = std::move(choice.devices);
     reason = std::move(choice.reason);
   } else {
-    config.dies = ChooseCpuDies(config);
+    config.dies = ChooseCpuDies(config, usual_cpu_dies);
   }
   spdlog::info("auto: {} {} ({})", Option("dies"), ToString(config.dies), reason);
   return absl::OkStatus();
@@ -101,7 +101,7 @@ Machine OfferedLike(const Backend& first, size_t count) {
   machine.dies.assign(count, first.info());
   machine.footprint = &first.footprint();
   machine.on_offer = true;
-  machine.host = ThisHost();
+  machine.hosts = {ThisHost()};
   return machine;
 }
 
@@ -223,7 +223,7 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
     return dies;
   }
   dies.machine.on_offer = on_offer;
-  dies.machine.host = ThisHost();
+  dies.machine.hosts = {ThisHost()};
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
   if (!cpu && dies.backends.size() > 1 && !AvoidsPeerAccess(config)) {
@@ -232,6 +232,29 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
     if (!dies.machine.peer_access.ok())
       spdlog::warn("no peer access: {}", std::string{dies.machine.peer_access.message()});
   }
+  return dies;
+}
+
+absl::StatusOr<Dies> OpenOwnDies(const ModelSpec& spec, RunConfig& config, Neighbours neighbours,
+                                 const Hooks& hooks) {
+  RunConfig alone = config;  // Without what must suit the dies of all ranks.
+  alone.scheme = Scheme::kAuto;
+  alone.comm = Comm::kAuto;
+  alone.tp_size = 0;
+  alone.stream_share.reset();
+  alone.layer_split.clear();
+  if (!alone.dies.kind) {
+    const Watchdog watchdog(5 * hooks.driver_patience, "opening the dies", Watchdog::kDriverHung);
+    RETURN_IF_ERROR(ChooseDies(spec, alone, /*usual_cpu_dies=*/1));
+  }
+  if (alone.threads == 0)
+    alone.threads = std::max(UsableProcessors() / neighbours.on_processors, alone.dies.cpu_dies);
+  ASSIGN_OR_RETURN(Dies dies, OpenDies(spec, alone, hooks));
+  config.dies = alone.dies;
+  config.threads = alone.threads;
+  dies.machine.hosts = {{dies.machine.hosts[0].free_bytes / neighbours.in_memory, config.threads}};
+  if (config.dies.kind != DieKind::kCpu) return dies;
+  for (DieInfo& die : dies.machine.dies) die.free_bytes /= neighbours.in_memory;
   return dies;
 }
 

@@ -22,6 +22,7 @@ struct Dies {
   std::vector<std::unique_ptr<Backend>> backends;  // In the order of their places: a board's dies adjoin.
   std::unique_ptr<PeerAccess> peer_access;         // Null for CPU dies.
   Machine machine;
+  Ranks ranks;  // If there are several, `machine` has the dies of all.
 
   // One per die if the transport's trial recorded graphs. They last as long as the transport, since NCCL
   // frees a destroyed graph's memory in a later call, when another die may be waiting.
@@ -40,5 +41,15 @@ std::string AnswerLinkTest(std::string_view pairs, const Hooks& hooks = {});
 // plan will be `single`), and tries peer access between the first two. kUnavailable means that this machine
 // or this build lacks what was asked for.
 absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Hooks& hooks = {});
+
+// The ranks that share something of a machine.
+struct Neighbours {
+  int in_memory = 1;
+  int on_processors = 1;
+};
+
+// The same for one of several ranks, which opens all that it settles on, whatever the scheme.
+absl::StatusOr<Dies> OpenOwnDies(const ModelSpec& spec, RunConfig& config, Neighbours neighbours,
+                                 const Hooks& hooks);
 
 }  // namespace tandem

@@ -1,4 +1,4 @@
-// Ways into an engine, for the doctor and for tests that watch it or make it fail. All may be left empty.
+// Ways into an engine, for the program, and for tests that watch it or make it fail. All may be left empty.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,12 @@
 
 namespace tandem {
 
+class World;
+
 struct Hooks {
+  // The processes that share the model, if there are several. It must outlive the engine.
+  World* world = nullptr;
+
   // Called on the die's thread before each op is queued; for an op in a graph, only when it is captured.
   std::function<void(int die, const Op& op, const Step& step)> before_op;
 

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "comm/mpi/mpi_transport.h"
+#include "comm/mpi/world.h"
 #include "comm/threads/thread_transport.h"
 #include "comm/trial.h"
 #include "kernels/base/option.h"
@@ -26,6 +28,7 @@ class Linker {
         shape_(plan.links),
         comms_(plan.comms),
         dies_(dies),
+        ranks_(dies.ranks),
         workers_(workers),
         hooks_(hooks) {
     for (const auto& backend : dies.backends) backends_.push_back(backend.get());
@@ -33,7 +36,11 @@ class Linker {
 
   absl::StatusOr<Transports> Link(Comm& chosen) {
     const bool by_hand = config_.comm != Comm::kAuto;
-    if (IsGpu() && shape_.dies > 2 && !AvoidsPeerAccess(config_)) RETURN_IF_ERROR(WidenPeerAccess());
+    if (IsGpu() && ranks_.world != nullptr) {
+      RETURN_IF_ERROR(WidenOwnPeerAccess());
+    } else if (IsGpu() && shape_.dies > 2 && !AvoidsPeerAccess(config_)) {
+      RETURN_IF_ERROR(WidenPeerAccess());
+    }
     absl::StatusOr<Transports> ends;
     for (const Comm comm : comms_) {
       ends = TryWithGraphs(comm);
@@ -41,15 +48,16 @@ class Linker {
         chosen = comm;
         if (by_hand) return ends;
         const absl::Status& access = dies_.machine.peer_access;
-        spdlog::info(
-            "auto: {} {} ({})", Option("comm"), ToString(comm),
-            access.ok() ? "the fastest predicted that passed its trial" : std::string{access.message()});
+        std::string reason =
+            access.ok() ? "the fastest predicted that passed its trial" : std::string{access.message()};
+        if (ranks_.world != nullptr) reason = IsGpu() ? "it alone reaches other ranks" : "within each rank";
+        spdlog::info("auto: {} {} ({})", Option("comm"), ToString(comm), reason);
         return ends;
       }
       ends =
           absl::Status(ends.status().code(), absl::StrCat(Option("comm"), " ", std::string(ToString(comm)),
                                                           " does not work here: ", ends.status().message()));
-      if (!by_hand) spdlog::warn("{}", std::string{ends.status().message()});
+      if (!by_hand && ranks_.world == nullptr) spdlog::warn("{}", std::string{ends.status().message()});
     }
     return ends;
   }
@@ -83,6 +91,29 @@ class Linker {
     return absl::OkStatus();
   }
 
+  // NCCL's rings may join any two GPUs of a rank.
+  absl::Status WidenOwnPeerAccess() {
+    const int own = static_cast<int>(backends_.size());
+    if (own <= 2 || !dies_.machine.peer_access.ok()) return absl::OkStatus();
+    LinkShape all_to_all = shape_;
+    all_to_all.dies = all_to_all.group_size = own;
+    return TryAccess(all_to_all);
+  }
+
+  absl::StatusOr<Transports> CreateEnds(Comm comm, absl::Duration timeout) const {
+    if (IsGpu()) {
+      return CreateGpuTransports(comm, backends_, shape_, dies_.machine.peer_access, timeout,
+                                 config_.nccl_lib, ranks_);
+    }
+    return ranks_.world != nullptr ? CreateMpiTransports(ranks_, comm, shape_, timeout)
+                                   : CreateThreadTransports(comm, shape_, timeout);
+  }
+
+  // All ranks must take the same turn.
+  absl::Status Agreed(const absl::Status& own) const {
+    return ranks_.world != nullptr ? ranks_.world->Agree(own) : own;
+  }
+
   // Whether NCCL can be captured depends on its version, the driver and the card. A failed attempt may have
   // spoiled its communicators, so the trial begins again without graphs.
   absl::StatusOr<Transports> TryWithGraphs(Comm comm) {
@@ -101,31 +132,31 @@ class Linker {
     const absl::Duration timeout = absl::Seconds(config_.timeout_s);
     for (int die = 0; die < shape_.dies; ++die) {
       const DiePlan& planned = planned_[die];  // For the first transport only.
-      const size_t bytes = planned.total_bytes - planned.link_bytes +
-                           LinkBytes(comm, backends_[die]->info().kind, shape_, die);
+      const size_t bytes =
+          planned.total_bytes - planned.link_bytes + LinkBytes(comm, backends_[0]->info().kind, shape_, die);
       if (bytes > planned.capacity_bytes)
         return absl::ResourceExhaustedError(absl::StrCat("its buffers do not fit; lower ", Option("ctx")));
     }
+    RETURN_IF_ERROR(Agreed(absl::OkStatus()));  // Other ranks may still be testing their peer access.
+    const int first = ranks_.first_own();
     const std::string hung = "this transport hung in its trial; name another with " + Option("comm");
     const Watchdog watchdog(absl::Minutes(3) + timeout, ToString(comm), hung);
-    std::vector<std::optional<Trial>> trials(shape_.dies);
+    std::vector<std::optional<Trial>> trials(backends_.size());
     RETURN_IF_ERROR(workers_.RunOnAll([&](int die) -> absl::Status {
-      ASSIGN_OR_RETURN(trials[die], Trial::Create(*backends_[die], shape_, die));
+      ASSIGN_OR_RETURN(trials[die], Trial::Create(*backends_[die], shape_, first + die));
       return absl::OkStatus();
     }));
-    ASSIGN_OR_RETURN(Transports ends,
-                     IsGpu() ? CreateGpuTransports(comm, backends_, shape_, dies_.machine.peer_access,
-                                                   timeout, config_.nccl_lib)
-                             : CreateThreadTransports(comm, shape_, timeout));
-    for (int die = 0; die < shape_.dies && hooks_.wrap_transport; ++die) {
-      ends[die] = hooks_.wrap_transport(comm, die, std::move(ends[die]));
+    ASSIGN_OR_RETURN(Transports ends, CreateEnds(comm, timeout));
+    for (int die = 0; die < static_cast<int>(ends.size()) && hooks_.wrap_transport; ++die) {
+      ends[die] = hooks_.wrap_transport(comm, first + die, std::move(ends[die]));
     }
+    RETURN_IF_ERROR(Agreed(absl::OkStatus()));
     const absl::Duration patience = std::min(timeout, kTrialPatience);
     const auto on_all = [&](absl::FunctionRef<absl::Status(Trial&, Transport&)> job) {
-      return workers_.RunOnAll([&](int die) { return job(*trials[die], *ends[die]); },
-                               [&] {
-                                 for (const auto& end : ends) end->Abort();
-                               });
+      return Agreed(workers_.RunOnAll([&](int die) { return job(*trials[die], *ends[die]); },
+                                      [&] {
+                                        for (const auto& end : ends) end->Abort();
+                                      }));
     };
     absl::Status outcome =
         on_all([&](Trial& trial, Transport& end) { return trial.Run(end, patience, hooks_.kernels_run); });
@@ -152,6 +183,7 @@ class Linker {
   LinkShape shape_;
   std::vector<Comm> comms_;
   Dies& dies_;
+  const Ranks& ranks_;
   Workers& workers_;
   const Hooks& hooks_;
   std::vector<Backend*> backends_;

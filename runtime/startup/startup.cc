@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -11,8 +12,11 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "runtime/engine_internals.h"
 #include "runtime/execute/die_group.h"
+#include "runtime/execute/follower.h"
+#include "runtime/execute/leader.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/lower.h"
+#include "runtime/startup/cluster.h"
 #include "runtime/startup/linker.h"
 #include "runtime/startup/loader.h"
 #include "runtime/startup/read_rate.h"
@@ -25,7 +29,22 @@ class Startup {
  public:
   Startup(ModelSpec spec, const Hooks& hooks) : group_(new DieGroup(std::move(spec), hooks)) {}
 
-  absl::StatusOr<std::unique_ptr<DieGroup>> Run(const RunConfig& config, const Progress& progress) && {
+  // Other ranks hear of an error before the dies are closed, which can take a while.
+  absl::StatusOr<std::unique_ptr<DieGroup>> Run(const Checkpoint& checkpoint, const RunConfig& config,
+                                                const Progress& progress) && {
+    const absl::Status status = Start(checkpoint, config, progress);
+    if (status.ok()) return std::move(group_);
+    if (hooks_.world == nullptr) return status;
+    hooks_.world->Fail(status);
+    return hooks_.world->failure();
+  }
+
+ private:
+  absl::Status Start(const Checkpoint& checkpoint, RunConfig config, const Progress& progress) {
+    if (hooks_.world != nullptr) {
+      RETURN_IF_ERROR(CompareModels(*hooks_.world, checkpoint));
+      ASSIGN_OR_RETURN(config, ShareConfig(*hooks_.world, config));
+    }
     RETURN_IF_ERROR(Open(config));
     if (config.recording != Recording::kOff) RETURN_IF_ERROR(MeasureReading());
     RETURN_IF_ERROR(Allocate());
@@ -33,10 +52,10 @@ class Startup {
     if (plan_.arrangement.streaming && !config.stream_share) RETURN_IF_ERROR(MeasureStreaming());
     RETURN_IF_ERROR(WarmUp(*group_, plan_.capacity, hooks_));
     RETURN_IF_ERROR(Summarize());
-    return std::move(group_);
+    RETURN_IF_ERROR(checkpoint.CheckUnchanged());
+    return group_->MeetRanks();
   }
 
- private:
   absl::Status Open(const RunConfig& config);
   absl::Status MeasureReading();
   absl::Status Allocate();
@@ -50,6 +69,7 @@ class Startup {
   const Hooks& hooks_ = group_->hooks_;
   EngineInfo& info_ = group_->info_;
   Dies& dies_ = group_->dies_;
+  const Ranks& ranks_ = dies_.ranks;
   std::vector<std::unique_ptr<Executor>>& executors_ = group_->executors_;
   std::optional<Workers>& workers_ = group_->workers_;
   Plan plan_;
@@ -57,13 +77,17 @@ class Startup {
 
 absl::Status Startup::Open(const RunConfig& config) {
   RunConfig with_dies = config;
-  ASSIGN_OR_RETURN(dies_, OpenDies(spec_, with_dies, hooks_));
-  ASSIGN_OR_RETURN(plan_, MakePlan(spec_, with_dies, dies_.machine));
+  const bool alone = hooks_.world == nullptr;
+  ASSIGN_OR_RETURN(dies_,
+                   alone ? OpenDies(spec_, with_dies, hooks_) : OpenRankDies(spec_, with_dies, hooks_));
+  ASSIGN_OR_RETURN(plan_,
+                   alone ? MakePlan(spec_, with_dies, dies_.machine) : PlanRanks(spec_, with_dies, dies_));
   for (const std::string& choice : plan_.choices) spdlog::info("auto: {}", choice);
   RETURN_IF_ERROR(plan_.fit);
   info_.config = plan_.config;
+  info_.ranks = dies_.machine.ranks();
   info_.vocabulary = spec_.vocabulary;
-  if (info_.config.context > spec_.context) {
+  if (info_.config.context > spec_.context && ranks_.own == 0) {
     spdlog::warn("the model was trained for {} tokens; expect poor text beyond them", spec_.context);
   }
   if (plan_.dies.size() < dies_.backends.size()) {
@@ -71,13 +95,13 @@ absl::Status Startup::Open(const RunConfig& config) {
     dies_.backends.resize(plan_.dies.size());
   }
 
-  info_.dies.resize(dies_.backends.size());
+  for (size_t die = 0; die < plan_.dies.size(); ++die) info_.dies.push_back({dies_.machine.dies[die]});
 
   std::vector<Backend*> backends;
   for (const auto& backend : dies_.backends) {
-    executors_.push_back(
-        std::make_unique<Executor>(spec_, info_.config, hooks_, static_cast<int>(backends.size()), *backend));
-    if (hooks_.opened) hooks_.opened(static_cast<int>(backends.size()), *backend);
+    const int index = ranks_.first_own() + static_cast<int>(backends.size());
+    executors_.push_back(std::make_unique<Executor>(spec_, info_.config, hooks_, index, *backend));
+    if (hooks_.opened) hooks_.opened(index, *backend);
     backends.push_back(backend.get());
   }
   {
@@ -93,7 +117,7 @@ absl::Status Startup::Open(const RunConfig& config) {
 
 // Before the model takes the memory. All dies read at once, as under `tp`, since some share their memory.
 absl::Status Startup::MeasureReading() {
-  std::vector<std::optional<ReadTest>> tests(executors_.size());
+  std::vector<std::optional<ReadTest>> tests(info_.dies.size());
   RETURN_IF_ERROR(group_->OnAllDies([&](Executor& die) -> absl::Status {
     const Watchdog watchdog(hooks_.driver_patience, die.backend().info().name, Watchdog::kDriverHung);
     const DiePlan& plan = plan_.dies[die.index()];
@@ -103,12 +127,13 @@ absl::Status Startup::MeasureReading() {
                          [&] { return die.Finish(); }));
     return absl::OkStatus();
   }));
-  return group_->OnAllDies([&](Executor& die) -> absl::Status {
+  RETURN_IF_ERROR(group_->OnAllDies([&](Executor& die) -> absl::Status {
     const Watchdog watchdog(hooks_.driver_patience, die.backend().info().name, Watchdog::kDriverHung);
     ASSIGN_OR_RETURN(info_.dies[die.index()].memory_gb_per_s,
                      tests[die.index()]->GbPerS([&] { return die.Finish(); }));
     return absl::OkStatus();
-  });
+  }));
+  return ranks_.world != nullptr ? ShareReadRates(ranks_, info_.dies) : absl::OkStatus();
 }
 
 absl::Status Startup::Allocate() {
@@ -122,16 +147,21 @@ absl::Status Startup::Allocate() {
 }
 
 void Startup::Assign(const Arrangement& arrangement) {
-  std::vector<Regions<std::byte*>> addresses(executors_.size());
+  std::vector<Regions<std::byte*>> addresses(info_.dies.size());
   for (const auto& die : executors_) addresses[die->index()] = die->addresses();
   std::vector<Program> programs =
       Lower(spec_, Placement(spec_, arrangement), plan_.capacity, *dies_.machine.footprint, addresses);
+  group_->holdings_.clear();
+  for (const Program& program : programs) {
+    group_->holdings_.push_back(
+        {program.page_bytes, program.ring_page_bytes, program.state_bytes, program.head.target_count > 0});
+  }
   for (const auto& die : executors_) die->Assign(std::move(programs[die->index()]));
 }
 
 // Every die has finished loading when this returns, which publishes its weights to a die that helps.
 absl::Status Startup::Load(const Progress& progress) {
-  if (info_.config.memory == MemoryKind::kManaged && dies_.machine.dies[0].can_page) {
+  if (info_.config.memory == MemoryKind::kManaged && dies_.backends[0]->info().can_page) {
     const absl::Time start = absl::Now();
     RETURN_IF_ERROR(group_->OnAllDies([](Executor& die) {
       const Watchdog watchdog(absl::Minutes(5), die.backend().info().name, Watchdog::kDriverHung);
@@ -153,6 +183,12 @@ absl::Status Startup::Load(const Progress& progress) {
       if (progress) progress("loading", done, total);
     });
   }));
+  const auto embeds = [](const auto& die) {
+    const Program& program = die->program();
+    return program.takes_embedding || program.mtp || program.input.embeddings != nullptr;
+  };
+  if (std::none_of(executors_.begin(), executors_.end(), embeds))  // As on a rank with later stages.
+    spec_.embedding.rows = spec_.layer_embedding.rows = 0;
   DetachFromFiles(spec_);
   return absl::OkStatus();
 }
@@ -194,11 +230,11 @@ absl::Status Startup::Summarize() {
   info_.bytes_per_token = plan_.bytes_per_token;
   info_.stream.remote_bytes = plan_.remote_bytes_per_token;
   info_.stream.handoffs = plan_.handoffs_per_token;
-  for (const auto& die : executors_) {
-    const DiePlan& planned = plan_.dies[die->index()];
-    const DieInfo& info = die->backend().info();
-    const size_t link_bytes = LinkBytes(info_.config.comm, info.kind, plan_.links, die->index());
-    DieUsage& usage = info_.dies[die->index()];
+  for (int die = 0; die < static_cast<int>(info_.dies.size()); ++die) {
+    const DiePlan& planned = plan_.dies[die];
+    const DieInfo& info = dies_.machine.dies[die];
+    const size_t link_bytes = LinkBytes(info_.config.comm, info.kind, plan_.links, die);
+    DieUsage& usage = info_.dies[die];
     usage = {info,
              planned.weight_bytes,
              planned.cache_bytes,
@@ -206,12 +242,15 @@ absl::Status Startup::Summarize() {
              planned.total_bytes - planned.link_bytes + link_bytes,
              "",
              usage.memory_gb_per_s};
-    if (!gpus.empty()) {
-      usage.pci_address = gpus[selection.devices[info.kind == DieKind::kCuda ? die->index() : 0]].pci_address;
+    if (info_.ranks > 1) usage.rank = ranks_.of_die[die];
+    if (!gpus.empty() && ranks_.IsOwn(die)) {  // Sensors would take another machine's address for one here.
+      const int own = info.kind == DieKind::kCuda ? die - ranks_.first_own() : 0;
+      usage.pci_address = gpus[selection.devices[own]].pci_address;
     }
-    info_.state_bytes += die->program().state_bytes;
-    info_.ring_page_bytes += die->program().ring_page_bytes;
-    info_.page_bytes += die->program().page_bytes;
+    const DieGroup::Holdings& held = group_->holdings_[die];
+    info_.state_bytes += held.state_bytes;
+    info_.ring_page_bytes += held.ring_page_bytes;
+    info_.page_bytes += held.page_bytes;
     spdlog::info("{}: weights {} MiB, caches {} MiB, work space {} MiB", info.name, usage.weight_bytes >> 20,
                  usage.cache_bytes >> 20, usage.work_bytes >> 20);
     if (planned.host_bytes > 0)
@@ -228,11 +267,24 @@ absl::Status Startup::Summarize() {
 
 absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Checkpoint& checkpoint, const RunConfig& config,
                                                     const Progress& progress, const Hooks& hooks) {
-  RETURN_IF_ERROR(Validate(config));
+  if (hooks.world == nullptr) RETURN_IF_ERROR(Validate(config));
   ASSIGN_OR_RETURN(ModelSpec spec, DescribeModel(checkpoint));
-  ASSIGN_OR_RETURN(std::unique_ptr<DieGroup> dies, Startup(std::move(spec), hooks).Run(config, progress));
-  RETURN_IF_ERROR(checkpoint.CheckUnchanged());
+  ASSIGN_OR_RETURN(std::unique_ptr<DieGroup> dies,
+                   Startup(std::move(spec), hooks).Run(checkpoint, config, progress));
+  if (hooks.world != nullptr) return EngineInternals::Over(LeadRanks(std::move(dies)));
   return EngineInternals::Over(std::move(dies));
+}
+
+absl::Status FollowEngine(absl::FunctionRef<absl::StatusOr<Checkpoint>()> open, const RunConfig& config,
+                          const Hooks& hooks) {
+  std::unique_ptr<DieGroup> dies;
+  {
+    ASSIGN_OR_RETURN(const Checkpoint checkpoint, open());
+    ASSIGN_OR_RETURN(ModelSpec spec, DescribeModel(checkpoint));
+    ASSIGN_OR_RETURN(dies, Startup(std::move(spec), hooks).Run(checkpoint, config, {}));
+  }
+  hooks.world->Fail(FollowOrders(*dies));
+  return hooks.world->failure();
 }
 
 }  // namespace tandem

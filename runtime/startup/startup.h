@@ -8,8 +8,13 @@
 
 namespace tandem {
 
-// Engine::Create, with ways in for the doctor and for tests.
+// Engine::Create, with ways in for the program and for tests.
 absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Checkpoint& checkpoint, const RunConfig& config,
                                                     const Progress& progress, const Hooks& hooks);
+
+// What the other ranks of Hooks::world do meanwhile. It returns once rank 0's engine has ended. `open` is
+// called once, and the model's files are let go after loading.
+absl::Status FollowEngine(absl::FunctionRef<absl::StatusOr<Checkpoint>()> open, const RunConfig& config,
+                          const Hooks& hooks);
 
 }  // namespace tandem

@@ -73,9 +73,11 @@ absl::Status WarmUp(DieGroup& dies, const Capacity& capacity, const Hooks& hooks
     if (capacity.drafts) RETURN_IF_ERROR(die.RehearseHead());
     return hooks.kernels_run ? Tune(die) : absl::OkStatus();
   }));
+  RETURN_IF_ERROR(dies.MeetRanks());
   for (const StepPlan& step : steps)
     RETURN_IF_ERROR(dies.OnAllDies([&](Executor& die) { return die.Run(step); }));
   RETURN_IF_ERROR(dies.OnAllDies([](Executor& die) { return die.Capture(); }));
+  RETURN_IF_ERROR(dies.MeetRanks());
   return dies.OnAllDies([&](Executor& die) { return die.Run(TrialStep(1, 1)); });
 }
 

@@ -12,7 +12,8 @@ tandem_test(fake_cuda SOURCES fake_test.cc LINKS fake_cuda specimens)
 
 # Whatever the kernels were compiled for, the backend is told that they suit the fake's Kepler and Pascal cards.
 tandem_test(two_devices
-  SOURCES die_choice_test.cc two_devices_test.cc tuner_test.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
+  SOURCES die_choice_test.cc ranks_test.cc two_devices_test.cc tuner_test.cc
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/cuda_backend.cc
   LINKS fake_cuda tandem_runtime tandem_convert tandem_test_support)
 target_compile_definitions(two_devices_test PRIVATE TANDEM_CUDA_ARCHITECTURES="35-real,60-real")
 

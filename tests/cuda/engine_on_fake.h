@@ -123,7 +123,6 @@ class TwoDevicesTest : public testing::Test {
   int late_allocations_ = 0;
   int late_lost_copies_ = 0;
 
- private:
   absl::Status Use(Engine& engine) {
     info_ = engine.info();
     for (const int device : info_.config.dies.devices) allocated_[device] = machine_->AllocatedBytes(device);
@@ -163,6 +162,7 @@ class TwoDevicesTest : public testing::Test {
     return absl::OkStatus();
   }
 
+ private:
   const std::shared_ptr<spdlog::logger> previous_logger_ = spdlog::default_logger();
 };
 

@@ -61,6 +61,10 @@ int ncclCommInitAll(void** comms, int count, const int* /*devices*/) {
   return CallNccl("ncclGroupEnd");
 }
 
+int ncclGetUniqueId(UniqueId* id) { return CallNccl(__func__, id); }
+int ncclCommInitRank(void** comm, int count, UniqueId id, int rank) {
+  return CallNccl(__func__, comm, count, id, rank);
+}
 const char* ncclGetErrorString(int result) { return CallNccl<const char*>(__func__, result); }
 int ncclCommGetAsyncError(void* comm, int* result) { return CallNccl(__func__, comm, result); }
 int ncclCommAbort(void* comm) { return CallNccl(__func__, comm); }

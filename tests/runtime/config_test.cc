@@ -211,7 +211,7 @@ TEST(OptionValuesTest, GiveEveryFlagBack) {
       "dies=split:0:8 scheme=tp comm=nccl-sendrecv graphs=off tp-size=2 layer-split=3,0.5 "
       "stream-share=0.123456789 "
       "math=exact kernels=kepler kv=q8_0 ctx=99 chunk=7 draft=lookup draft-tokens=3 memory=managed "
-      "die-memory=11441MiB threads=3 "
+      "die-memory=11441MiB host-experts=5 threads=3 "
       "timeout=1.5 "
       "nccl-lib=/Opt/libNCCL.so";
   const auto text = [](const RunConfig& config) {

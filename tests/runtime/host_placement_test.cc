@@ -58,7 +58,8 @@ TEST_F(HostPlacementTest, AutoTakesTheFewestLayersAndNamesThePrice) {
                                              HasSubstr("where larger dies would give"))));
     // 256 experts have three matrices each, of which a token reads 8.
     constexpr size_t kLayerBytes = RowBytes(DType::kQ6_K, 2048) * 512 * 3 * 256;
-    EXPECT_EQ(Sum(plan, &DiePlan::host_bytes), layers * kLayerBytes);
+    const size_t norm_bytes = sizeof(float) * 2048 * plan.arrangement.group_size;
+    EXPECT_EQ(Sum(plan, &DiePlan::host_bytes), layers * (kLayerBytes + norm_bytes));
     EXPECT_EQ(plan.host_bytes_per_token, layers * kLayerBytes / 32);
 
     const std::string fewer =
@@ -95,7 +96,7 @@ TEST_F(HostPlacementTest, EachLayerOnTheHostCostsDecodeAndALongerChunkRepaysPref
 }
 
 TEST_F(HostPlacementTest, WhatExceedsTheHostTooIsRefused) {
-  machine_.host.free_bytes = size_t{2} << 30;
+  machine_.hosts[0].free_bytes = size_t{2} << 30;
   for (const char* flags : {"", "host-experts=20"}) {
     ASSERT_OK_AND_ASSIGN(const Plan plan, Try(flags, too_large_));
     EXPECT_THAT(ErrorOf(plan.fit), AllOf(HasSubstr("does not fit in host memory either"),

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/plan/cost.h"
+#include "runtime/plan/lower.h"
 #include "runtime/plan/profiles.h"
 #include "runtime/plan/stages.h"
 #include "tests/runtime/flags.h"
@@ -67,6 +68,21 @@ int FirstDieOf(const Placement& placement, const Axis& axis) {
   int stage = axis.layer == kAbsent ? placement.stages() - 1 : 0;
   while (axis.layer >= placement.Layers(stage).end) ++stage;
   return stage * placement.group_size();
+}
+
+// A trace adds up its times by those layers.
+TEST(PlacementTest, OpsAreLabelledWithLayersOfTheModelEvenInEmptyStages) {
+  std::mt19937 random(2);
+  for (const ModelSpec& spec : absl::MakeSpan(OddModels()).subspan(1)) {
+    for (int trial = 0; trial < 10; ++trial) {
+      const Placement placement(spec, RandomArrangement(spec, random));
+      const Capacity least = {/*context=*/1, /*sequences=*/1, /*chunk=*/1};
+      for (const Program& program : Lower(spec, placement, least, *K80Machine({0}).footprint)) {
+        for (const Label& label : program.decode_labels)
+          ASSERT_LT(label.layer, static_cast<int>(spec.layers.size()));
+      }
+    }
+  }
 }
 
 TEST(PlacementTest, SharesCoverEachWeightOnceAndEndOnBlockEdges) {
@@ -161,8 +177,9 @@ class PlannerTest : public testing::Test {
     machine_ = K80Machine(devices_);
   }
 
+  // host_placement_test.cc has the plans that keep experts in host memory.
   absl::StatusOr<Plan> Try(const std::string& flags, const ModelSpec& spec = FullSize()) const {
-    RunConfig config = ConfigOf(flags);
+    RunConfig config = ConfigOf("host-experts=off " + flags);
     config.dies.kind = DieKind::kCuda;
     config.dies.devices = devices_;
     return MakePlan(spec, config, machine_);
@@ -248,13 +265,14 @@ TEST_F(PlannerTest, TheRefusalNamesTheLargestContextThatFits) {
 
 TEST_F(PlannerTest, TheRefusalNamesJustTheRemediesThatWork) {
   const auto refusal = [&](const std::string& flags, int sequences) {
-    RunConfig config = ConfigOf("dies=cuda:0,1 " + flags);
+    RunConfig config = ConfigOf("dies=cuda:0,1 host-experts=off " + flags);
     config.sequences = sequences;
     return ErrorOf(MakePlan(FullSize(), config, machine_)->fit);
   };
   EXPECT_THAT(
       refusal("ctx=131072", 4),
-      AllOf(HasSubstr("any one of: fewer sequences (--parallel 3); --kv q8_0; more dies (3 of this kind). "),
+      AllOf(HasSubstr("any one of: fewer sequences (--parallel 3); --kv q8_0; more dies (3 of this kind); "
+                      "--host-experts auto. "),
             HasSubstr("largest context")));
   EXPECT_THAT(refusal("ctx=262144", 4), AllOf(HasSubstr("(--parallel 1)"), Not(HasSubstr("--kv"))));
   EXPECT_THAT(refusal("scheme=single", 1), AllOf(HasSubstr("--scheme auto;"), Not(HasSubstr("--kv"))));

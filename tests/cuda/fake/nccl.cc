@@ -2,8 +2,11 @@
 // operations are kernels, so they move no data.
 #include "tests/cuda/fake/nccl.h"
 
+#include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "tests/cuda/fake/state.h"
 
@@ -11,6 +14,7 @@ namespace tandem::fake {
 namespace {
 
 constexpr int kSuccess = 0;
+constexpr int kSystemError = 2;
 constexpr int kInvalidArgument = 4;
 constexpr int kInvalidUsage = 5;
 
@@ -27,32 +31,37 @@ struct Pending {
 };
 thread_local int group_depth = 0;
 thread_local std::vector<Pending> grouped;
+thread_local std::vector<Communicator*> joining;
 
 std::string Variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
-void LogRoute(const Communicator& comm, size_t rank, size_t peer, bool direct) {
+void LogRoute(const Communicator& comm, size_t rank, size_t peer, const char* route) {
   if (Variable("NCCL_DEBUG") != "INFO") return;
   const std::string path = Variable("NCCL_DEBUG_FILE");
   std::FILE* file = std::fopen(path.empty() ? "/dev/stdout" : path.c_str(), "a");
   if (file == nullptr) return;
-  std::fprintf(file, "fake:1:1 [%d] NCCL INFO Channel %s : %zu[%d] -> %zu[%d] via %s\n", comm.device,
-               direct ? "00/0" : "00", rank, comm.device, peer, comm.devices[peer],
-               direct ? "P2P/direct pointer" : "SHM/direct/direct");
+  std::fprintf(file, "fake:1:1 [%d] NCCL INFO Channel 00/0 : %zu[%d] -> %zu[%d] via %s\n", comm.device, rank,
+               comm.device, peer, comm.devices[peer], route);
   std::fclose(file);
 }
 
-void Connect(Call& call, Communicator& comm, size_t rank) {
+// Devices that are not `near` count as another machine's.
+void Connect(Call& call, Communicator& comm, size_t rank, const std::set<int>& near) {
   State& state = call.state();
   state.devices[comm.device].has_context = true;
   for (size_t peer = 0; peer < comm.devices.size(); ++peer) {
     if (peer == rank) continue;
     const int other = comm.devices[peer];
+    if (near.count(other) == 0) {
+      LogRoute(comm, rank, peer, "NET/Socket/0");
+      continue;
+    }
     const bool direct = Variable("NCCL_P2P_DISABLE") != "1" && state.OffersPeerAccess(comm.device, other) &&
                         state.OffersPeerAccess(other, comm.device);
-    LogRoute(comm, rank, peer, direct);
+    LogRoute(comm, rank, peer, direct ? "P2P/direct pointer" : "SHM/direct/direct");
     if (!direct) continue;
     if (state.hardware.link == Link::kLying) {
       call.Report(Fault::kBrokenLinkUsed, "the link loses data, and NCCL_P2P_DISABLE is not 1");
@@ -60,6 +69,25 @@ void Connect(Call& call, Communicator& comm, size_t rank) {
     state.devices[comm.device].peers.try_emplace(other);
     comm.direct.push_back(other);
   }
+}
+
+// As the real one does, it waits until every rank has come.
+int FinishJoining() {
+  const std::vector<Communicator*> comms = std::exchange(joining, {});
+  std::set<int> near;
+  for (const Communicator* comm : comms) near.insert(comm->device);
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  for (Communicator* comm : comms) {
+    for (; comm->devices.empty(); std::this_thread::yield()) {
+      Call call("");
+      const std::vector<int>& devices = call.state().joined[comm->group];
+      if (std::chrono::steady_clock::now() > deadline) return kSystemError;
+      if (std::count(devices.begin(), devices.end(), -1) > 0) continue;
+      comm->devices = devices;
+      Connect(call, *comm, std::find(devices.begin(), devices.end(), comm->device) - devices.begin(), near);
+    }
+  }
+  return kSuccess;
 }
 
 enum class Role : uint8_t { kCollective, kSender, kReceiver };
@@ -117,9 +145,35 @@ int ncclCommInitAll(void** comms, int count, const int* devices) {
     auto& comm = call.Create<Communicator>(&comms[rank], devices[rank]);
     comm.group = "communicator " + std::to_string(call.state().calls[__func__]);
     comm.devices.assign(devices, devices + count);
-    Connect(call, comm, rank);
+    Connect(call, comm, rank, distinct);
   }
   return kSuccess;
+}
+
+int ncclGetUniqueId(NcclId* id) {
+  Call call(__func__);
+  std::snprintf(id->bytes, sizeof(id->bytes), "communicator of id %d", call.state().calls[__func__]);
+  call.state().joined[id->bytes] = {};
+  return kSuccess;
+}
+
+int ncclCommInitRank(void** comm, int count, NcclId id, int rank) {
+  {
+    Call call(__func__);
+    call.UseDevice();
+    const auto found = call.state().joined.find(id.bytes);
+    if (found == call.state().joined.end() || rank < 0 || rank >= count) return kInvalidArgument;
+    std::vector<int>& devices = found->second;
+    if (devices.empty()) devices.assign(count, -1);
+    const int device = Call::CurrentDevice();
+    if (static_cast<int>(devices.size()) != count || devices[rank] != -1 ||
+        std::count(devices.begin(), devices.end(), device) > 0)
+      return kInvalidUsage;
+    devices[rank] = device;
+    joining.push_back(&call.Create<Communicator>(comm, device));
+    joining.back()->group = found->first;
+  }
+  return group_depth > 0 ? kSuccess : FinishJoining();
 }
 
 int ncclCommGetAsyncError(void* comm, int* result) {
@@ -151,6 +205,7 @@ int ncclGroupStart() {
 }
 
 int ncclGroupEnd() {
+  if (const int result = group_depth == 1 ? FinishJoining() : kSuccess; result != kSuccess) return result;
   Call call(__func__);
   if (group_depth == 0) return kInvalidUsage;
   if (--group_depth > 0) return kSuccess;

@@ -9,10 +9,16 @@ namespace tandem::fake {
 
 inline constexpr int kNcclFloat = 7;
 
+struct NcclId {
+  char bytes[128];
+};
+
 extern "C" {
 int ncclGetVersion(int* version);
 const char* ncclGetErrorString(int result);
 int ncclCommInitAll(void** comms, int count, const int* devices);
+int ncclGetUniqueId(NcclId* id);
+int ncclCommInitRank(void** comm, int count, NcclId id, int rank);
 int ncclCommGetAsyncError(void* comm, int* result);
 int ncclCommAbort(void* comm);
 int ncclGroupStart();

@@ -127,6 +127,9 @@ struct State {
   // What each end has asked for, in order, by the name of the NCCL channel and the end's device.
   std::map<std::string, std::map<int, std::vector<size_t>>> exchanges;
 
+  // By NCCL's unique id, the device of each rank that has come; -1 for the others.
+  std::map<std::string, std::vector<int>> joined;
+
   std::set<const void*> switches;
 
   void Report(Fault fault, const std::string& message);
