@@ -22,7 +22,16 @@ def test_every_family_matches_transformers(tandem, dies, tmp_path, family):
     expected = hugging_face.logits(folder, IDS)
     for scheme in ["single", "tp"]:
         # With one thread a die, a chunk of 90 is fetched; the host computes the next, and the decoded rest.
-        flags = ["--dies", dies, "--scheme", scheme, "--threads", 2 if scheme == "tp" else 1, "--math", "exact"]
+        flags = [
+            "--dies",
+            dies,
+            "--scheme",
+            scheme,
+            "--threads",
+            2 if scheme == "tp" else 1,
+            "--math",
+            "exact",
+        ]
         logits = tandem.logits(folder, IDS, *flags, "--host-experts", 2, "--prefill", 110, "--chunk", 90)
         assert np.abs(logits - expected).max() <= EXACT_TOLERANCE, scheme
 
@@ -37,9 +46,12 @@ def test_reports_show_the_host_as_a_lane(tandem, tiny_model, tmp_path):
         assert 0 < token["host"]["compute_ms"] < token["ms"]
     assert {op["name"] for op in report["breakdown"]["host"]["ops"]} == {"experts up", "experts down", "idle"}
     assert all(timeline["host"]["spans"] for timeline in report["timelines"])
-    assert "host experts" in tandem("report", file, "--csv", tmp_path / "run.csv").stdout
+    assert "host experts" in tandem("report", file).stdout
+    tandem("report", file, "--csv", tmp_path / "run.csv")
     with (tmp_path / "run.csv").open() as rows:
-        assert float(next(csv.DictReader(rows))["host_compute_ms"]) == report["tokens"][0]["host"]["compute_ms"]
+        assert (
+            float(next(csv.DictReader(rows))["host_compute_ms"]) == report["tokens"][0]["host"]["compute_ms"]
+        )
 
     bench = tandem("bench", model, "--pp", 0, "--tg", 4, "--reps", 1, "--ops", *CPU, "--host-experts", 2)
     assert "The host's experts: of" in bench.stdout
@@ -59,7 +71,7 @@ def test_the_35b_at_q6_k_fits_a_k80_with_the_host_and_only_so(tandem, tmp_path):
     result = tandem("plan", model, "--profile", "k80", "--json", tmp_path / "plan.json")
     report = json.loads((tmp_path / "plan.json").read_text())
     layers = report["config"]["host_experts"]
-    assert report["host_bytes"] == layers * 256 * 3 * 512 * 8 * 210
+    assert report["host_bytes"] == layers * (256 * 3 * 512 * 8 * 210 + 2 * 2048 * 4)  # And each die's norm.
     assert f"The routed experts of {layers} layers stay in host memory" in result.stdout
     assert f"auto: --host-experts {layers} (" in result.stderr
     assert "Experts in host memory" in tandem("report", tmp_path / "plan.json").stdout

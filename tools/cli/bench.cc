@@ -116,6 +116,8 @@ class BenchCommand final : public Command {
     model_.Declare(flags);
   }
 
+  const ModelFlags* shared_model() const override { return &model_; }
+
   absl::Status Run() override {
     RETURN_IF_ERROR(SizeEngine(ListTests()));
     if (ops_ || record_) model_.config.recording = ops_ ? Recording::kFine : Recording::kOn;

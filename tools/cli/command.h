@@ -64,6 +64,8 @@ class Flags {
   std::vector<Flag> flags_;
 };
 
+struct ModelFlags;
+
 class Command {
  public:
   struct About {
@@ -81,6 +83,9 @@ class Command {
 
   // Results go through Print (console.h); logs through spdlog.
   virtual absl::Status Run() = 0;
+
+  // The model that several ranks may share, if the command can run as those.
+  virtual const ModelFlags* shared_model() const { return nullptr; }
 };
 
 // Each is defined in the file of its name, and listed in main.cc.

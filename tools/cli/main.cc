@@ -26,6 +26,7 @@
 #include "runtime/startup/dies.h"
 #include "tools/cli/command.h"
 #include "tools/cli/console.h"
+#include "tools/cli/ranks.h"
 
 namespace tandem {
 namespace {
@@ -138,7 +139,7 @@ class Subcommand {
                                                                   : message);
       }
     }
-    return command_->Run();
+    return RunOnRanks(*command_);
   }
 
  private:
@@ -224,7 +225,8 @@ int Main(int argc, char** argv) {
   if (argc == 3 && std::string_view(argv[1]) == kTestLink) return Print(AnswerLinkTest(argv[2])).ok() ? 0 : 1;
   SetLinkTestCommand({"/proc/self/exe", kTestLink});
   std::string help = "tandem --help";
-  const absl::Status status = Dispatch(argc, argv, help);
+  absl::Status status = Dispatch(argc, argv, help);
+  if (status.ok()) status = FinishRanks();
   if (status.ok()) return 0;
   spdlog::error("{}", std::string{status.message()});
   if (!IsUsageError(status)) return 1;
@@ -248,5 +250,6 @@ int main(int argc, char** argv) {
     tandem::FinishPrintingAside();
     tandem::ReportException();
   }
+  if (status != 0) tandem::AbortRanks(status);
   return status;
 }

@@ -3,7 +3,10 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/text/text_file.h"
+#include "runtime/plan/cluster.h"
+#include "runtime/startup/startup.h"
 #include "tools/cli/console.h"
+#include "tools/cli/ranks.h"
 
 namespace tandem {
 
@@ -18,14 +21,15 @@ void ModelFlags::Declare(Flags& flags) {
 }
 
 absl::StatusOr<Checkpoint> ModelFlags::Open() const {
-  if (const absl::Status status = Validate(config); !status.ok()) {
-    return UsageError(std::string{status.message()});
-  }
+  const absl::Status status = JoinedRanks() != nullptr ? ValidateRank(config) : Validate(config);
+  if (!status.ok()) return UsageError(std::string{status.message()});
   return OpenCheckpoint(model, ConsoleProgress());
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> ModelFlags::Load(const Checkpoint& checkpoint) const {
-  return Engine::Create(checkpoint, config, ConsoleProgress());
+  Hooks hooks;
+  hooks.world = JoinedRanks();
+  return StartEngine(checkpoint, config, ConsoleProgress(), hooks);
 }
 
 void DeclareChatTemplate(Flags& flags, std::string* file) {

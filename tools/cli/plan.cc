@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "kernels/base/status.h"
 #include "kernels/base/watchdog.h"
+#include "runtime/plan/cluster.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/profiles.h"
 #include "runtime/startup/dies.h"
@@ -74,6 +75,7 @@ class PlanCommand final : public Command {
             {"tandem plan model.gguf", "tandem plan model.gguf --profile k80 --scheme layer --ctx 32768",
              "tandem plan model.gguf --profile k80 --dies cuda:0,1,2,3 --kv q8_0 --json plan.json",
              "tandem plan hf:Qwen/Qwen3-8B --type Q4_K --profile p40 --dies cuda:0 --depth 0,32768",
+             "tandem plan model.gguf --profile k80 --machines 2 --network-gbit 10 --network-us 50",
              "tandem plan model.gguf --probe probe.json"}};
   }
 
@@ -95,6 +97,10 @@ class PlanCommand final : public Command {
                       kDeepest, &depths_);
     flags.Path("--probe", "Predict from what `tandem probe --json` measured; by default, for its dies",
                &probe_path_);
+    flags.Integer("--machines", "Plan for a cluster of so many machines, each with these dies. Default: 1", 1,
+                  RunConfig::kMaxDies, &machines_);
+    flags.Real("--network-gbit", "The rate of its links, in Gbit/s. Default: 1", 0.001, 1e4, &network_gbit_);
+    flags.Real("--network-us", "Their latency, one way, in microseconds. Default: 100", 0, 1e7, &network_us_);
     flags.Integer("--parallel", "Sequences at once, which share a KV pool as under serve. Default: 1", 1,
                   RunConfig::kMaxSequences, &model_.config.sequences);
     flags.TokenCount("--cache-tokens", "That pool. Default: what the spare memory holds", 1,
@@ -123,9 +129,11 @@ class PlanCommand final : public Command {
       dies.machine = profile_ != nullptr ? ProfileMachine(*profile_, selection.devices) : probe_->Gpus();
       dies.machine.on_offer = !listed && selection.kind == DieKind::kCuda;
     } else {
-      ASSIGN_OR_RETURN(dies, OpenDies(spec, model_.config));
+      ASSIGN_OR_RETURN(
+          dies, machines_ > 1 ? OpenOwnDies(spec, model_.config, {}, {}) : OpenDies(spec, model_.config));
     }
     ASSIGN_OR_RETURN(std::vector<std::string> assumptions, Premises(dies.machine));
+    if (machines_ > 1) RETURN_IF_ERROR(Multiply(dies.machine));
     ASSIGN_OR_RETURN(const Plan plan,
                      PlanForDepths(spec, dies.machine, [&] { return SmallerTypes(source, pure_); }));
     for (const std::string& choice : plan.choices) spdlog::info("auto: {}", choice);
@@ -164,8 +172,22 @@ class PlanCommand final : public Command {
       return UsageError(
           absl::StrCat("--depth ", deepest(), " lies beyond --ctx ", context, "; leave --ctx out"));
     }
-    const absl::Status status = Validate(model_.config);
+    if (machines_ == 1 && (network_gbit_ >= 0 || network_us_ >= 0))
+      return UsageError("--network-gbit and --network-us describe a cluster; add --machines 2 or more");
+    const absl::Status status = machines_ > 1 ? ValidateRank(model_.config) : Validate(model_.config);
     return status.ok() ? status : UsageError(std::string{status.message()});
+  }
+
+  absl::Status Multiply(Machine& machine) const {
+    if (const size_t dies = machines_ * machine.dies.size(); dies > RunConfig::kMaxDies) {
+      return UsageError(absl::StrCat("--machines ", machines_, " makes ", dies, " dies, and the most is ",
+                                     RunConfig::kMaxDies, "; give fewer, or fewer --dies"));
+    }
+    if (model_.config.threads > 0) machine.hosts[0].threads = model_.config.threads;
+    if (network_gbit_ >= 0) machine.network.gbit_per_s = network_gbit_;
+    if (network_us_ >= 0) machine.network.latency_us = network_us_;
+    machine = ClusterOf(machine, machines_);
+    return absl::OkStatus();
   }
 
   // Says where the model's types and the dies' figures come from, having applied those of a probe.
@@ -248,6 +270,9 @@ class PlanCommand final : public Command {
   const Profile* profile_ = nullptr;
   std::optional<DType> type_;
   int cache_tokens_ = 0;
+  int machines_ = 1;
+  double network_gbit_ = -1;  // Until it is given, as the next.
+  double network_us_ = -1;
   bool pure_ = false;
   std::vector<int> depths_ = {0};
   std::string json_path_;

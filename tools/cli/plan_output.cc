@@ -84,10 +84,12 @@ std::vector<int> VerifyTokens(const Plan& plan) {
 EngineInfo PlanOutput::AsEngineInfo() const {
   EngineInfo info;
   info.config = plan.config;
+  info.ranks = machine.ranks();
   for (size_t index = 0; index < plan.dies.size(); ++index) {
     const DiePlan& die = plan.dies[index];
     info.dies.push_back({machine.dies[index], die.weight_bytes, die.cache_bytes,
                          die.work_bytes + die.link_bytes, die.total_bytes});
+    if (info.ranks > 1) info.dies.back().rank = machine.rank_of_die[index];
   }
   info.bytes_per_token = plan.bytes_per_token;
   info.stream = {plan.remote_bytes_per_token, plan.handoffs_per_token};
@@ -144,6 +146,10 @@ void PlanOutput::AddTo(nlohmann::ordered_json& report) const {
     die["capacity_bytes"] = planned.capacity_bytes;
     die["first_layer"] = layers.begin;
     die["layers"] = layers.size();
+  }
+  if (machine.ranks() > 1) {
+    report["network"] = {{"gbit_per_s", machine.network.gbit_per_s},
+                         {"latency_us", machine.network.latency_us}};
   }
   report["fits"] = plan.fit.ok();
   if (!plan.fit.ok()) report["reason"] = std::string{plan.fit.message()};

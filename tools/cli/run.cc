@@ -81,6 +81,8 @@ class RunCommand final : public Command {
     model_.Declare(flags);
   }
 
+  const ModelFlags* shared_model() const override { return &model_; }
+
   absl::Status Run() override {
     RETURN_IF_ERROR(CheckUsage());
     RETURN_IF_ERROR(ReadPromptFile());

@@ -44,6 +44,8 @@ class ScoreCommand final : public Command {
     model_.Declare(flags);
   }
 
+  const ModelFlags* shared_model() const override { return &model_; }
+
   absl::Status Run() override {
     if (model_.config.leaves_drafts_open()) model_.config.draft = Draft::kOff;  // It generates nothing.
     RETURN_IF_ERROR(CheckUsage());

@@ -9,6 +9,7 @@
 #include "kernels/base/status.h"
 #include "tools/cli/command.h"
 #include "tools/cli/model_flags.h"
+#include "tools/cli/ranks.h"
 #include "tools/cli/sampling_flags.h"
 #include "tools/serve/server.h"
 
@@ -65,6 +66,8 @@ class ServeCommand final : public Command {
     model_.Declare(flags);
   }
 
+  const ModelFlags* shared_model() const override { return &model_; }
+
   absl::Status Run() override {
     if (host_ == "") return UsageError("--host is empty; give an address such as 127.0.0.1 or 0.0.0.0");
     if (alias_ == "") return UsageError("--alias is empty; give a name");
@@ -74,6 +77,7 @@ class ServeCommand final : public Command {
     options_.limits.timeout = std::chrono::milliseconds(static_cast<int>(client_timeout_s_ * 1000));
     if (snapshot_mib_ >= 0) options_.scheduler.host_bytes = static_cast<size_t>(snapshot_mib_) << 20;
     model_.config.recording = no_record_ ? Recording::kOff : Recording::kOn;
+    options_.ranks = JoinedRanks();
     return Serve(options_, [this](const std::string& url) {
       spdlog::info("listening on {} while the model loads", url);
       return Load();

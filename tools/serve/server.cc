@@ -8,6 +8,7 @@
 #include <csignal>
 #include <thread>
 
+#include "comm/mpi/world.h"
 #include "kernels/base/status.h"
 #include "tools/serve/routes.h"
 
@@ -81,8 +82,15 @@ absl::Status Run(HttpServer& server, Routes& routes, ServerOptions options, Load
   spdlog::info("ready at {}, for {} at once with up to {} tokens of context each", server.url(),
                model.engine.config.sequences, model.engine.config.context);
 
-  StopSignals::AwaitRequestOr([&] { return !scheduler.failure().ok(); });
-  const absl::Status failure = scheduler.failure();
+  World* const ranks = options.ranks;
+  StopSignals::AwaitRequestOr(
+      [&] { return !scheduler.failure().ok() || (ranks != nullptr && !ranks->failure().ok()); });
+  absl::Status failure = scheduler.failure();
+  if (failure.ok() && ranks != nullptr) {
+    // A launcher's SIGTERM may mean that a rank has died, and a step may still be waiting for it.
+    failure = ranks->CallRoll();
+    if (!failure.ok()) server.Post([&pipeline, failure] { pipeline.FailAll(failure); });
+  }
   if (failure.ok()) {
     server.Post(
         [&] { routes.Close(absl::UnavailableError("the server is stopping; try again once it is back")); });

@@ -14,6 +14,8 @@
 
 namespace tandem {
 
+class World;
+
 struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
@@ -21,6 +23,7 @@ struct ServerOptions {
   Access access;
   SchedulerOptions scheduler;
   std::chrono::seconds failure_notice{2};  // How long /health tells of a failed die before Serve returns.
+  World* ranks = nullptr;  // Of the engine, if it has several. One that fails ends even an idle server.
 };
 
 struct LoadedModel {

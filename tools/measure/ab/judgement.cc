@@ -165,7 +165,7 @@ std::vector<std::string> Warnings(const Experiment& experiment, const Findings& 
                         result.arm.name, first, Percentile(result.divergences, 50), kAgreementBound));
   }
   for (const ArmResult& result : findings.arms) {
-    if (result.arm.config.host_experts || result.info.config.host_experts == 0) continue;
+    if (result.arm.config.host_experts || result.info.config.host_experts.value_or(0) == 0) continue;
     warnings.push_back(absl::StrCat(result.arm.name, " fits only with the experts of ",
                                     *result.info.config.host_experts,
                                     " layers in host memory, and was measured so."));

@@ -87,6 +87,7 @@ Json DescribeDie(const DieUsage& usage) {
               {"cache_bytes", usage.cache_bytes},
               {"work_bytes", usage.work_bytes},
               {"total_bytes", usage.total_bytes}};
+  if (usage.rank) die["rank"] = *usage.rank;
   if (!usage.pci_address.empty()) die["pci_address"] = usage.pci_address;
   if (usage.memory_gb_per_s) die["memory_gb_per_s"] = *usage.memory_gb_per_s;
   return die;
@@ -96,8 +97,10 @@ std::string DescribeDies(const EngineInfo& info) {
   const RunConfig& config = info.config;
   const char* one =
       config.dies.kind != DieKind::kPartition && DieCount(config.dies) > 1 ? " on the first of " : " on ";
-  std::string text = absl::StrCat(std::string(ToString(config.scheme)), info.dies.size() > 1 ? " over " : one,
-                                  ToString(config.dies));
+  const std::string dies = info.ranks > 1 ? absl::StrCat(info.dies.size(), " dies of ", info.ranks, " ranks")
+                                          : ToString(config.dies);
+  std::string text =
+      absl::StrCat(std::string(ToString(config.scheme)), info.dies.size() > 1 ? " over " : one, dies);
   if (config.dies.kind == DieKind::kPartition) {
     text += info.dies.size() > 1 ? ", partitions of one GPU with no link between them"
                                  : ", one of a GPU's partitions";
@@ -122,6 +125,7 @@ Json StartReport(const std::string& format, const std::string& model, const Chec
   for (const DieUsage& usage : info.dies) report["dies"].push_back(DescribeDie(usage));
   report["model"] = DescribeWeights(model, checkpoint);
   report["config"] = DescribeConfig(info.config);
+  if (info.ranks > 1) report["ranks"] = info.ranks;
   if (!info.route.empty()) report["route"] = info.route;
   if (info.migration_ms) report["migration_ms"] = *info.migration_ms;
   return report;

@@ -29,6 +29,8 @@ constexpr char kPartitionWarning[] =
 constexpr char kCpuWarning[] =
     "CPU dies: these dies are threads of the host. They share its memory and have no link between them, so "
     "the figures say nothing about two real dies.";
+constexpr char kCpuRanksWarning[] =
+    "CPU dies: these dies are threads of their hosts, so the figures say nothing about GPUs.";
 
 std::vector<Field> AllDies(const Field& report) {
   std::vector<Field> dies = report["dies"].Items();
@@ -46,7 +48,7 @@ std::vector<std::string> Warnings(const Field& report) {
   };
   std::vector<std::string> warnings;
   if (has("partition")) warnings.emplace_back(kPartitionWarning);
-  if (has("cpu")) warnings.emplace_back(kCpuWarning);
+  if (has("cpu")) warnings.emplace_back(report["ranks"].present() ? kCpuRanksWarning : kCpuWarning);
   if (warnings.empty() && report["cross_device"].present() && !report["cross_device"].Bool()) {
     warnings.emplace_back("These dies are partitions or CPU dies, with no link between them.");
   }

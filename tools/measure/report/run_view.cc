@@ -32,6 +32,9 @@ class RunView {
   RunView(const Field& report, Document& document) : report_(report), document_(document) {
     for (const Field& die : DieItems(report["dies"])) {
       lane_names_.push_back(StrCat("die ", lane_names_.size(), ": ", die["name"].TextOr("")));
+      const Field rank = die["rank"];
+      labels_.push_back(
+          StrCat("die ", labels_.size(), rank.present() ? StrCat(" on rank ", rank.Number()) : ""));
     }
     dies_ = lane_names_.size();
     if (report["config"]["host_experts"].present()) lane_names_.emplace_back(kHostLane);
@@ -69,7 +72,7 @@ class RunView {
     return items;
   }
 
-  std::string LabelOf(size_t lane) const { return lane < dies_ ? StrCat("die ", lane) : kHostLane; }
+  std::string LabelOf(size_t lane) const { return lane < dies_ ? labels_[lane] : kHostLane; }
 
   void ReadTokens() {
     const double prompt_tokens = report_["prompt_tokens"].Number();
@@ -360,7 +363,8 @@ class RunView {
   const Field& report_;
   Document& document_;
   std::vector<std::string> lane_names_;
-  size_t dies_ = 0;  // The first so many lanes.
+  std::vector<std::string> labels_;  // Of the dies.
+  size_t dies_ = 0;                  // The first so many lanes.
   std::vector<TokenRow> tokens_;
   std::vector<double> decode_ms_;         // Of all tokens but the first.
   std::map<size_t, Timeline> timelines_;  // By token.
