@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -125,13 +126,23 @@ def test_csv_has_a_row_for_each_token_and_no_formula(tandem, reports):
     assert rows[0]["warning"].startswith("CPU dies:")
 
 
-def test_a_trace_has_a_track_of_nested_slices_for_each_die(tandem, reports):
-    events = json.loads(tandem("report", "run.json", "--trace", "-", cwd=reports).stdout)["traceEvents"]
+@pytest.mark.parametrize("burst", [False, True])
+def test_a_trace_has_a_track_of_nested_slices_for_each_die(tandem, reports, tmp_path, burst):
+    report = json.loads((reports / "run.json").read_text())
+    if burst:  # As if a step with a timeline had also given the next token.
+        index = report["timelines"][0]["token"]
+        first, second = report["tokens"][index : index + 2]
+        second["step"] = first["step"]
+        first["ms"], second["ms"] = first["ms"] / 4, second["ms"] + first["ms"] * 3 / 4
+        del report["timelines"][1:]
+    (tmp_path / "run.json").write_text(json.dumps(report))
+    events = json.loads(tandem("report", tmp_path / "run.json", "--trace", "-").stdout)["traceEvents"]
     tracks = [event["tid"] for event in events if event["name"] == "thread_name"]
     assert len(tracks) == 2
     for track in tracks:
         slices = [event for event in events if event["ph"] == "X" and event["tid"] == track]
-        assert sum(event["cat"] == "token" for event in slices) == 20
+        bounds = [re.findall(r"\d+", event["name"]) for event in slices if event["cat"] == "token"]
+        assert [token for ends in bounds for token in range(int(ends[0]), int(ends[-1]) + 1)] == [*range(20)]
         assert any(event["name"].endswith("layer 1") for event in slices)
         ends = []
         for event in slices:

@@ -24,6 +24,7 @@ constexpr size_t kTextBytesShown = 600;
 struct TokenRow {
   double id, position, ms;
   std::string text;
+  std::optional<double> step = {};
   std::vector<std::array<double, kParts>> dies = {};  // Empty if they were not recorded.
 };
 
@@ -85,7 +86,7 @@ class RunView {
     for (const Field& token : tokens) {
       const double position = prompt_tokens + static_cast<double>(tokens_.size());
       TokenRow row = {token["id"].Number(), token["position"].OptionalNumber().value_or(position),
-                      token["ms"].Number(), token["text"].TextOr("")};
+                      token["ms"].Number(), token["text"].TextOr(""), token["step"].OptionalNumber()};
       for (const Field& die : Lanes(token)) {
         row.dies.push_back(
             {die["compute_ms"].Number(), die["transfer_ms"].Number(), die["wait_ms"].Number()});
@@ -341,9 +342,18 @@ class RunView {
     for (size_t die = 0; die < lane_names_.size(); ++die) {
       Timeline::Track track = {lane_names_[die]};
       double start = 0;
-      for (size_t index = 0; index < tokens_.size(); start += tokens_[index++].ms) {
+      double ms = 0;
+      for (size_t index = 0, end = 0; index < tokens_.size(); index = end, start += ms) {
         const TokenRow& token = tokens_[index];
-        track.spans.push_back({StrCat("token ", index), kParts, start, token.ms});
+        ms = token.ms;
+        end = index + 1;
+        // A timeline is that of a whole step, which may have given several tokens.
+        while (timelines_.count(index) > 0 && token.step && end < tokens_.size() &&
+               tokens_[end].step == token.step)
+          ms += tokens_[end++].ms;
+        track.spans.push_back(
+            {end - index > 1 ? StrCat("tokens ", index, " to ", end - 1) : StrCat("token ", index), kParts,
+             start, ms});
         if (const auto timeline = timelines_.find(index); timeline != timelines_.end()) {
           for (Timeline::Span span : timeline->second.tracks[die].spans) {
             span.start_ms += start;
