@@ -52,7 +52,7 @@ def plan(tandem: Tandem, folder: Path, name: str, dies: int, scheme: str) -> dic
     config, kind = SHAPES[name]
     (folder / "config.json").write_text(json.dumps(config))
     flags = ["--profile", "k80", "--dies", "cuda:" + ",".join(map(str, range(dies))), "--ctx", 1024]
-    flags += ["--type", kind, "--scheme", *scheme.split(), "--json", "-"]
+    flags += ["--host-experts", "off", "--type", kind, "--scheme", *scheme.split(), "--json", "-"]
     return json.loads(tandem("plan", folder, *flags, status=None).stdout)
 
 

@@ -10,6 +10,7 @@ from harness.full_size import write
 
 K80_BYTES = 11441 << 20
 K80 = ["--profile", "k80"]
+DIES_ALONE = ["--host-experts", "off"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,8 @@ def test_the_35b_fits_two_k80_dies(tandem, full_size, scheme, barriers):
 
 def test_the_35b_does_not_fit_one_die_and_the_plan_is_saved_anyway(tandem, full_size, tmp_path):
     file = tmp_path / "plan.json"
-    result = tandem("plan", full_size, *K80, "--scheme", "single", "--ctx", 32768, "--json", file, status=1)
+    flags = [*K80, *DIES_ALONE, "--scheme", "single", "--ctx", 32768]
+    result = tandem("plan", full_size, *flags, "--json", file, status=1)
     report = json.loads(file.read_text())
     (die,) = report["dies"]
     assert report["fits"] is False
@@ -152,7 +154,7 @@ def test_auto_takes_one_die_if_that_is_fastest_and_none_was_listed(tandem, tiny_
     [("m40", 22945, False), ("P40", 22919, True), ("p100", 16280, True), ("v100", 16160, True)],
 )
 def test_other_cards_have_profiles(tandem, full_size, profile, mib, pages):
-    flags = [full_size, "--profile", profile, "--dies", "cuda:0"]
+    flags = [full_size, "--profile", profile, "--dies", "cuda:0", *DIES_ALONE]
     report = plan(tandem, *flags)
     assert (report["hardware"]["profile"], report["dies"][0]["capacity_bytes"]) == (
         profile.lower(),
@@ -179,20 +181,20 @@ def test_predictions_count_attention_at_each_depth(tandem, full_size, machine):
 
 
 def test_a_context_on_auto_holds_the_depth(tandem, full_size):
-    flags = [full_size, *K80, "--die-memory", "9000MiB"]
+    flags = [full_size, *K80, *DIES_ALONE, "--die-memory", "9000MiB"]
     assert plan(tandem, *flags, "--depth", 4096)["config"] == plan(tandem, *flags)["config"]
     assert plan(tandem, *flags, "--depth", 262144, status=1)["config"]["ctx"] == 262144
 
 
 def test_each_remedy_that_is_named_works(tandem, full_size):
-    flags = {"--profile": "k80", "--type": "Q3_K", "--parallel": 64, "--ctx": 262144}
+    flags = {"--profile": "k80", "--type": "Q3_K", "--parallel": 64, "--ctx": 262144, "--host-experts": "off"}
 
     def words(given):
         return [word for pair in given.items() for word in pair]
 
     reason = plan(tandem, full_size, "--pure", *words(flags), status=1)["reason"]
-    remedies = dict(re.findall(r"(--parallel|--kv|--type|--ctx) (\w+)", reason))
-    assert remedies.keys() == {"--parallel", "--kv", "--type", "--ctx"}
+    remedies = dict(re.findall(r"(--parallel|--kv|--type|--ctx|--host-experts) (\w+)", reason))
+    assert remedies.keys() == {"--parallel", "--kv", "--type", "--ctx", "--host-experts"}
     count = int(re.search(r"more dies \((\d+)", reason)[1])
     remedies["--dies"] = "cuda:" + ",".join(map(str, range(count)))
     for flag, value in remedies.items():

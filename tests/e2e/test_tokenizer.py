@@ -107,6 +107,7 @@ def save_without_weights(reference, folder, **settings):
     shapes = {
         "model.embed_tokens.weight": (reference.get_vocab_size(), 2),
         "model.layers.0.input_layernorm.weight": 2,
+        "model.layers.0.self_attn.v_proj.weight": (2, 2),
     }
     safetensors.numpy.save_file(
         {k: np.ones(s, "f4") for k, s in shapes.items()}, folder / "model.safetensors"
