@@ -1,6 +1,7 @@
 // The links that a plan needs between its dies, and what they take. Nothing here touches a device.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -45,9 +46,9 @@ struct LinkShape {
 // after 54 million tokens. Step::first_tag starts here too; a trial of the link uses the tags just before.
 inline constexpr uint32_t kFirstCount = 0U - 200U;
 
-// How many times --timeout a die may wait in a step of so many rows: a long chunk is slow with no die at
-// fault.
-constexpr int TimeoutsFor(int rows) { return CeilDiv(rows, 128); }
+// How many times --timeout a die may wait in a step of so many rows, or behind one: a long chunk is slow
+// with no die at fault.
+constexpr int TimeoutsFor(int rows, int rows_ahead) { return CeilDiv(std::max(rows, rows_ahead), 128); }
 
 // Every direction in which dies exchange data, and its reverse.
 std::vector<Route> AllRoutes(const LinkShape& shape);

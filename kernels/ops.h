@@ -50,6 +50,8 @@ struct Step {
   // All its kernels have run before. If not, a launch may have to load one, and so wait for running ones.
   bool rehearsed = true;
 
+  int rows_ahead = 0;  // Of the longest step before it, in which later stages may still be.
+
   constexpr bool is_short() const { return rows <= kMaxBatchRows; }
 };
 

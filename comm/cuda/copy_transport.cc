@@ -95,7 +95,7 @@ class CopyTransport final : public Transport {
  private:
   absl::Status AwaitQueued(const std::atomic<uint64_t>& count, uint64_t least, int barrier,
                            const Step& step) {
-    const absl::Duration timeout = shared_->links.timeout * TimeoutsFor(step.rows);
+    const absl::Duration timeout = shared_->links.timeout * TimeoutsFor(step.rows, step.rows_ahead);
     if (!shared_->changed.Await([&] { return aborted_ || count >= least; }, timeout)) {
       failure_ = TimedOut(barrier, timeout);
     }

@@ -37,7 +37,7 @@ absl::Status LaunchGates::Pass(int die, Route gate, int barrier, const Step& ste
   const int threads = gate.from == gate.to ? ranks.OwnAmong(gate.from, links_.shape.group_size)
                                            : ranks.OwnAmong(gate.from, 1) + ranks.OwnAmong(gate.to, 1);
   std::atomic<uint64_t>& arrivals = arrivals_[gate.from * links_.shape.dies + gate.to];
-  const absl::Duration timeout = links_.timeout * TimeoutsFor(step.rows);
+  const absl::Duration timeout = links_.timeout * TimeoutsFor(step.rows, step.rows_ahead);
   const auto meet = [&] {
     const uint64_t complete = RoundUp(++arrivals, threads);
     changed_.Notify();

@@ -139,7 +139,7 @@ class MailboxTransport final : public Transport {
  private:
   Mailbox MailboxFor(const Step& step) const {
     Mailbox mailbox = mailbox_;
-    mailbox.timeout_ms = TimeoutMs(timeout_ * TimeoutsFor(step.rows));
+    mailbox.timeout_ms = TimeoutMs(timeout_ * TimeoutsFor(step.rows, step.rows_ahead));
     return mailbox;
   }
 

@@ -94,7 +94,7 @@ class MpiTransport final : public Transport {
   absl::Status Exchange(int barrier, const Step& step,
                         absl::FunctionRef<absl::Status(World::KeepWaiting)> job) {
     RETURN_IF_ERROR(Health());
-    const absl::Duration patience = timeout_ * TimeoutsFor(step.rows);
+    const absl::Duration patience = timeout_ * TimeoutsFor(step.rows, step.rows_ahead);
     Deadline deadline(patience);
     return failure_ = job([&] {
              if (!deadline.Passed()) return own_->Health();

@@ -71,19 +71,19 @@ class ThreadTransport final : public Transport {
   ThreadTransport(std::shared_ptr<Link> link, int die) : link_(std::move(link)), die_(die) {}
 
   absl::Status AllReduce(const AllReduceOp& op, const Step& step) override {
-    patience_ = link_->timeout * TimeoutsFor(step.rows);
+    patience_ = link_->timeout * TimeoutsFor(step.rows, step.rows_ahead);
     if (Health().ok()) failure_ = Sum(op, static_cast<size_t>(op.width) * step.rows);
     return failure_;
   }
 
   absl::Status Send(const SendOp& op, const Step& step) override {
-    patience_ = link_->timeout * TimeoutsFor(step.rows);
+    patience_ = link_->timeout * TimeoutsFor(step.rows, step.rows_ahead);
     if (Health().ok()) failure_ = Write(op, step.rows);
     return failure_;
   }
 
   absl::Status Receive(const ReceiveOp& op, const Step& step) override {
-    patience_ = link_->timeout * TimeoutsFor(step.rows);
+    patience_ = link_->timeout * TimeoutsFor(step.rows, step.rows_ahead);
     if (Health().ok()) failure_ = Read(op, step.rows);
     return failure_;
   }

@@ -94,6 +94,7 @@ absl::StatusOr<size_t> DieGroup::RunOverlapped(absl::Span<const StepPlan> steps,
   std::atomic<size_t> decided = 0;         // The last step on which the first die has decided.
   std::atomic<size_t> end = steps.size();  // Where all dies stop.
   RETURN_IF_ERROR(OnAllDies([&](Executor& die) {
+    int rows_ahead = 0;
     for (size_t step = 0; step < steps.size(); ++step) {
       if (&die == &leader && step > 0) {
         ASSIGN_OR_RETURN(const bool goes_on, Decide(go_on));
@@ -103,7 +104,9 @@ absl::StatusOr<size_t> DieGroup::RunOverlapped(absl::Span<const StepPlan> steps,
       }
       leader.Await([&] { return decided >= step; });
       if (step >= end) break;
-      RETURN_IF_ERROR(steps[step].is_decode() ? die.Run(steps[step]) : RunInTurn(die, steps[step]));
+      RETURN_IF_ERROR(steps[step].is_decode() ? die.Run(steps[step])
+                                              : RunInTurn(die, steps[step], rows_ahead));
+      rows_ahead = std::max(rows_ahead, steps[step].rows);
     }
     return absl::OkStatus();
   }));
@@ -122,7 +125,7 @@ absl::StatusOr<bool> DieGroup::Decide(absl::FunctionRef<bool()> go_on) {
   return goes_on;
 }
 
-absl::Status DieGroup::RunInTurn(Executor& die, const StepPlan& step) {
+absl::Status DieGroup::RunInTurn(Executor& die, const StepPlan& step, int rows_ahead) {
   const int distance = 2 * GroupSize(info_.config);
   if (const int earlier = die.index() - distance; earlier >= 0 && ranks_.IsOwn(earlier)) {
     die.WaitBehind(*executors_[earlier - ranks_.first_own()]);
@@ -130,7 +133,7 @@ absl::Status DieGroup::RunInTurn(Executor& die, const StepPlan& step) {
     const MessageTag tag = {MessageTag::kStepDone, earlier};
     RETURN_IF_ERROR(ranks_.world->Receive(ranks_.of_die[earlier], tag, Released{releasing_}).status());
   }
-  RETURN_IF_ERROR(die.Run(step));
+  RETURN_IF_ERROR(die.Run(step, rows_ahead));
   const int later = die.index() + distance;
   if (later >= static_cast<int>(info_.dies.size()) || ranks_.IsOwn(later)) return absl::OkStatus();
   return ranks_.world->Send(ranks_.of_die[later], {MessageTag::kStepDone, die.index()}, {},

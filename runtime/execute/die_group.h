@@ -64,7 +64,7 @@ class DieGroup final : public DieRunner {
   absl::Status RunJobs(Job job, const Job* wait);
   absl::StatusOr<size_t> RunOverlapped(absl::Span<const StepPlan> steps, absl::FunctionRef<bool()> go_on);
   absl::StatusOr<bool> Decide(absl::FunctionRef<bool()> go_on);  // Rank 0 does, for all.
-  absl::Status RunInTurn(Executor& die, const StepPlan& step);
+  absl::Status RunInTurn(Executor& die, const StepPlan& step, int rows_ahead);
 
   // First, so that it outlives all that holds something of the driver's.
   std::string last_words_;

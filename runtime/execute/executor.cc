@@ -62,6 +62,7 @@ Step Executor::MakeStep(int rows, bool single_rows) const {
   step.host_row_info = step.is_short() ? nullptr : program_.host_input.long_rows;
   step.first_tag = &program_.input.header->first_tag;
   step.scratch = program_.scratch;
+  step.rows_ahead = limits_.rows_ahead();
   step.rehearsed = step.is_short() && (rehearsed_ || single_rows);  // Folded exchanges pass no gate.
   return step;
 }
@@ -288,9 +289,12 @@ absl::Status Executor::CopyLogits(Outputs outputs) {
   return absl::OkStatus();
 }
 
-absl::Status Executor::Run(const StepPlan& step) {
+absl::Status Executor::Run(const StepPlan& step, int rows_ahead) {
+  limits_.set_rows_ahead(rows_ahead);
   RETURN_IF_ERROR(Launch(step));
-  return Wait();
+  RETURN_IF_ERROR(Wait());
+  limits_.set_rows_ahead(0);  // After a failure, its message tells the time that was waited.
+  return absl::OkStatus();
 }
 
 absl::Status Executor::Launch(const StepPlan& step) {

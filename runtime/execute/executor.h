@@ -43,8 +43,8 @@ class Executor {
   // Records the graphs of all short steps, once their kernels have run.
   absl::Status Capture();
 
-  // The step, and the head for its first HeadBatch.
-  absl::Status Run(const StepPlan& step);
+  // The step, and the head for its first HeadBatch. `rows_ahead` is as in Step.
+  absl::Status Run(const StepPlan& step, int rows_ahead = 0);
 
   // Run in two parts, of which the first only queues the work on a GPU, unless the host has a part in it.
   absl::Status Launch(const StepPlan& step);

@@ -11,7 +11,7 @@ TimeLimits::TimeLimits(const DieInfo& die, int layers, absl::Duration timeout, a
       driver_patience_(driver_patience),
       cpu_stalls_(die.kind == DieKind::kCpu ? DescribeCpuStalls(layers) : std::vector<std::string>()) {}
 
-absl::Duration TimeLimits::Patience(int rows) const { return timeout_ * TimeoutsFor(rows); }
+absl::Duration TimeLimits::Patience(int rows) const { return timeout_ * TimeoutsFor(rows, rows_ahead_); }
 
 absl::Duration TimeLimits::Limit(int rows) const {
   return Patience(rows) + absl::Seconds(times_out_ ? 1 : 0);

@@ -20,6 +20,10 @@ class TimeLimits {
   void set_transport_times_out(bool times_out) { times_out_ = times_out; }
   bool transport_times_out() const { return times_out_; }
 
+  // As Step::rows_ahead. It holds until it is set again.
+  void set_rows_ahead(int rows) { rows_ahead_ = rows; }
+  int rows_ahead() const { return rows_ahead_; }
+
   // How long the die may wait for another, and how long the host waits for it, in a step of `rows`.
   absl::Duration Patience(int rows) const;
   absl::Duration Limit(int rows) const;
@@ -43,6 +47,7 @@ class TimeLimits {
   const absl::Duration driver_patience_;
   const std::vector<std::string> cpu_stalls_;  // Empty for a GPU die.
   bool times_out_ = true;
+  int rows_ahead_ = 0;
   std::optional<Watchdog> step_;
 };
 

@@ -162,6 +162,21 @@ TEST_P(LateDieTest, AStallNamesTheDieTheLayerAndTheBarrier) {
   EXPECT_EQ(engine.Prefill(1, {1}, 1).status(), status);
 }
 
+// The last chunk's message is too large to be left for the second stage, which is still in the first.
+TEST_P(LateDieTest, AShortChunkWaitsAsLongAsTheOneAheadMayTake) {
+  if (scheme() != Scheme::kLayer) return;
+  Delay delay(1, 0);
+  Flags flags = {{"layer-split", "2,1"}, {"timeout", "0.5"}, {"ctx", "2200"}, {"chunk", "2048"}};
+  if (GetParam().gpus == 0) flags["comm"] = "host";
+  Hooks hooks = delay.hooks();
+  hooks.before_op = [&](int die, const Op& op, const Step& step) {
+    if (step.rows == 2048) delay.hooks().before_op(die, op, step);
+  };
+  CREATE_OR_GIVE_UP(engine, Case(), flags, hooks);
+  delay.Set(milliseconds(2000));
+  EXPECT_OK(engine.Prefill(0, RandomTokens(2048 + 128, 256, 1), 1).status());
+}
+
 // The only die, or the last stage. CPU dies have a watchdog for this.
 class LoneDieTest : public VariantTest {};
 INSTANTIATE_TEST_SUITE_P(All, LoneDieTest, testing::ValuesIn(SupportedVariants([](const Variant& variant) {
