@@ -136,7 +136,7 @@ class NcclTransport final : public Transport {
 
 bool SpansMachines(const World* world) {
   for (int rank = 1; world != nullptr && rank < world->size(); ++rank) {
-    if (world->host(rank) != world->host(0)) return true;
+    if (world->machine(rank) != 0) return true;
   }
   return false;
 }

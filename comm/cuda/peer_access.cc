@@ -95,9 +95,8 @@ absl::StatusOr<std::vector<Route>> IfAllOffered(const std::vector<Die*>& dies,
   for (const Route& route : routes) {
     const Route between = {dies[route.from]->device(), dies[route.to]->device()};
     if (between.from == between.to) continue;
-    int offered = 0;
-    RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, between.from, between.to));
-    if (offered == 0) return std::vector<Route>();
+    ASSIGN_OR_RETURN(const bool offered, OffersPeerAccess(between.from, between.to));
+    if (!offered) return std::vector<Route>();
     ordinals.push_back(between);
   }
   return ordinals;
@@ -158,6 +157,12 @@ class Access final : public PeerAccess {
 };
 
 }  // namespace
+
+absl::StatusOr<bool> OffersPeerAccess(int from, int to) {
+  int offered = 0;
+  RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, from, to));
+  return offered != 0;
+}
 
 // The runtime has no word for it, but PCIe peers have no native atomics.
 absl::StatusOr<bool> HasNvlink(int first, int second) {

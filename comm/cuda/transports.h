@@ -24,6 +24,7 @@ class PeerAccess {
 };
 
 // Between two GPUs, by their ordinals.
+absl::StatusOr<bool> OffersPeerAccess(int from, int to);
 absl::StatusOr<bool> HasNvlink(int first, int second);
 
 // Queries and enables access along each route, then sends changing patterns over it by copy and, if

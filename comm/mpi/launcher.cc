@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -19,6 +20,12 @@ int LaunchedRanks() {
     if (int ranks = 0; value != nullptr && absl::SimpleAtoi(value, &ranks)) return ranks;
   }
   return 1;
+}
+
+std::string BootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
 }
 
 void UndoDefaultBinding() {

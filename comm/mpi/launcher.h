@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "comm/mpi/mpi_calls.h"
@@ -10,6 +11,9 @@ namespace tandem {
 
 // The processes that were started together with this one, itself included. It needs no MPI.
 int LaunchedRanks();
+
+// A random text that the kernel has drawn when the machine started.
+std::string BootId();
 
 // Unless told otherwise, Open MPI binds each process to one core or socket, as suits programs of one thread.
 // This gives the calling thread, and those that it starts, the whole machine again.

@@ -19,6 +19,9 @@ constexpr absl::Duration kPulseTime = absl::Milliseconds(50);
 // mpirun sends SIGTERM a second after a rank has died, and SIGKILL a second later.
 constexpr absl::Duration kMoment = absl::Milliseconds(800);
 
+// By then a launcher has ended the ranks, if rank 0 has asked it to.
+constexpr absl::Duration kLauncherTime = absl::Seconds(3);
+
 // For a failure to be reported by the thread that meets it.
 constexpr absl::Duration kReportTime = absl::Seconds(30);
 
@@ -57,7 +60,7 @@ World::World(std::unique_ptr<MpiCalls> mpi, absl::Duration patience)
 World::~World() { StopThreads(); }
 
 absl::StatusOr<std::unique_ptr<World>> World::Join(std::unique_ptr<MpiCalls> mpi, std::string_view version,
-                                                   absl::Duration patience) {
+                                                   std::string_view boot_id, absl::Duration patience) {
   const std::string absent = absl::StrCat("not all have come; check that each runs tandem and can reach the ",
                                           "others, or raise ", Option("timeout"));
   const Watchdog watchdog(std::max(patience, absl::Minutes(1)), "joining the other ranks", absent);
@@ -79,6 +82,11 @@ absl::StatusOr<std::unique_ptr<World>> World::Join(std::unique_ptr<MpiCalls> mpi
         world->Name(rank), " runs tandem ", std::string(versions[rank].begin(), versions[rank].end()),
         " and ", world->Name(0), " runs ", std::string(versions[0].begin(), versions[0].end()),
         "; install the same version on every machine"));
+  }
+  ASSIGN_OR_RETURN(const std::vector<Payload> machines, world->Gather(PayloadOf(host.append(boot_id))));
+  for (const Payload& machine : machines) {
+    const auto first = std::find(machines.begin(), machines.end(), machine);
+    world->machines_.push_back(static_cast<int>(first - machines.begin()));
   }
   world->pulse_ = std::thread(&World::Pulse, world.get());
   world->judge_ = std::thread(&World::Judge, world.get());
@@ -279,8 +287,9 @@ void World::Pulse() {
 }
 
 absl::Status World::AwaitEnd() {
+  const absl::Duration limit = std::max(patience_, kLauncherTime);
   while (!ended_) {
-    if (const absl::Status silence = Silence(patience_); !silence.ok()) return failed_ ? failure() : silence;
+    if (const absl::Status silence = Silence(limit); !silence.ok()) return failed_ ? failure() : silence;
     absl::SleepFor(kPulseTime / 5);
   }
   return absl::OkStatus();

@@ -50,15 +50,17 @@ struct MessageTag {
 // to end when a process dies or stops.
 class World {
  public:
-  // Refuses ranks of another `version`. A rank that is silent for `patience` has failed.
+  // Refuses ranks of another `version`. `boot_id` tells machines of one name apart. A rank that is silent for
+  // `patience` has failed.
   static absl::StatusOr<std::unique_ptr<World>> Join(std::unique_ptr<MpiCalls> mpi, std::string_view version,
-                                                     absl::Duration patience);
+                                                     std::string_view boot_id, absl::Duration patience);
   ~World();
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   const std::string& host(int rank) const { return hosts_[rank]; }
-  std::string Name(int rank) const;  // "rank 1 (box2)".
+  int machine(int rank) const { return machines_[rank]; }  // The first rank that is on the same.
+  std::string Name(int rank) const;                        // "rank 1 (box2)".
 
   // A wait ends with failure(), or with the first error of `keep_waiting`.
   using KeepWaiting = absl::FunctionRef<absl::Status()>;
@@ -111,6 +113,7 @@ class World {
   const absl::Duration patience_;
   int rank_ = 0;
   std::vector<std::string> hosts_;
+  std::vector<int> machines_;
 
   // A call of Open MPI can block for good once a peer has died, so no wait blocks on this.
   std::mutex calling_;

@@ -20,6 +20,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Backend>>> CreateCudaBackends(const C
   return NoCuda();
 }
 
+absl::StatusOr<bool> OffersPeerAccess(int /*from*/, int /*to*/) { return NoCuda(); }
+
 absl::StatusOr<bool> HasNvlink(int /*first*/, int /*second*/) { return NoCuda(); }
 
 absl::StatusOr<std::unique_ptr<PeerAccess>> TryPeerAccess(const std::vector<Backend*>& /*dies*/,

@@ -18,7 +18,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/base/arithmetic.h"
-#include "kernels/cpu/cpu_backend.h"
 
 namespace tandem {
 namespace cpu {
@@ -69,6 +68,11 @@ std::optional<int> ProcessorQuota(const std::string& root) {
     least = std::min(least.value_or(processors), processors);
   }
   return least;
+}
+
+double ThreadSpeed(InstructionSet instructions, const std::string& root) {
+  const bool shares_core = ReadNumber(root + "/sys/devices/system/cpu/smt/active") == 1;
+  return (shares_core ? 0.6 : 1) * (instructions == InstructionSet::kAvx2 ? 1 : 0.4);
 }
 
 size_t AvailableMemoryBytes(const std::string& root) {

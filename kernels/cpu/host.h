@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "kernels/cpu/cpu_backend.h"
 
 namespace tandem::cpu {
 
@@ -14,6 +15,9 @@ namespace tandem::cpu {
 
 // The processor time that the process's control groups allow, rounded up. Empty if there is no limit.
 std::optional<int> ProcessorQuota(const std::string& root = "");
+
+// A rough guess at one thread's arithmetic while all work, relative to a core of its own with AVX2.
+double ThreadSpeed(InstructionSet instructions, const std::string& root = "");
 
 // Memory that can be had without swapping, within the limits of the process's control groups.
 size_t AvailableMemoryBytes(const std::string& root = "");

@@ -78,15 +78,19 @@ Comm FirstComm(const Plan& plan) { return plan.comms.empty() ? Comm::kNone : pla
 
 double ReadUs(double bytes, double gb_per_s) { return bytes / gb_per_s / 1e3; }
 
-DieInfo HostRates(int threads, int sharers) {
+DieInfo HostRates(const Machine& machine, int threads, int sharers) {
   CpuOptions options;
   options.dies = sharers;
   options.threads = threads;
-  return DescribeCpuDie(options);
+  DieInfo rates = DescribeCpuDie(options);
+  double speed = HUGE_VAL;
+  for (const Host& host : machine.hosts) speed = std::min(speed, host.thread_speed);
+  rates.prefill_tflops *= speed;
+  return rates;
 }
 
-DieInfo HostRates(const Plan& plan) {
-  return HostRates(plan.capacity.host_threads, plan.arrangement.group_size);
+DieInfo HostRates(const Machine& machine, const Plan& plan) {
+  return HostRates(machine, plan.capacity.host_threads, plan.arrangement.group_size);
 }
 
 // The dies of a board share its link to the host.
@@ -304,7 +308,7 @@ class Timeline {
       die.host_began_us = die.now.us =
           std::max(die.now.us, arrival_us) + RepackUs(machine_.dies[index], weights, bytes);
     } else {
-      const DieInfo host = HostRates(plan_);
+      const DieInfo host = HostRates(machine_, plan_);
       double done_us = die.host_began_us;
       for (const Op& part : {Op(layer.up), Op(layer.down)}) {
         const KernelWork work = PlainWork(part, step_);
@@ -472,7 +476,8 @@ VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Pl
   return {verify_us / 1e3, std::nullopt};
 }
 
-int FetchRows(const ModelSpec& spec, const DieInfo& die, int group_size, int host_layers, int threads) {
+int FetchRows(const ModelSpec& spec, const Machine& machine, int group_size, int host_layers, int threads) {
+  const DieInfo& die = machine.dies[0];
   // Up to 64 rows, a sequence's logits under exact math must not depend on the others.
   constexpr int kLeastRows = 65;
   if (die.kind == DieKind::kCpu) return kLeastRows;  // Its threads are the host's.
@@ -495,14 +500,14 @@ int FetchRows(const ModelSpec& spec, const DieInfo& die, int group_size, int hos
     model_flops += 2.0 * (tensor.count > 1 ? moe.used : 1) * static_cast<double>(tensor.rows * tensor.cols);
   }
   const auto us = [&](double work, const DieInfo& on) { return work / group_size / on.prefill_tflops / 1e6; };
-  const double saved_us = us(flops, HostRates(threads, group_size)) - us(flops, die);
-  if (saved_us <= 0) return 0;
+  const double saved_us = us(flops, HostRates(machine, threads, group_size)) - us(flops, die);
+  if (saved_us <= 0) return kFetchingChunk;
   // The weights cross while the dies work on the layers before.
   const double hidden_us = us(model_flops / host_layers, die);
   const double repack_us = RepackUs(die, weights / group_size, bytes / group_size);
   const double rows =
       std::max(repack_us / saved_us, (ReadUs(bytes, kBusGbPerS) + repack_us) / (saved_us + hidden_us));
-  return static_cast<int>(std::clamp<double>(rows, kLeastRows, 1e9));
+  return static_cast<int>(std::clamp<double>(rows, kLeastRows, kFetchingChunk));
 }
 
 std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
@@ -547,7 +552,7 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
     lines.push_back(absl::StrFormat("paged weights are read from the host at %.4g GB/s", kBusGbPerS));
   }
   if (!plan.arrangement.host_layers.empty()) {
-    const DieInfo host = HostRates(plan);
+    const DieInfo host = HostRates(machine, plan);
     lines.push_back(
         absl::StrFormat("the host has %d MiB free; %d of its threads compute a die's experts, at %.4g GB/s "
                         "and %.3g TFLOP/s, and a hand-off takes %.3g us each way",
@@ -557,6 +562,10 @@ std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan) {
       lines.push_back(
           absl::StrFormat("from %d tokens in a step, a die fetches its experts instead, at %.4g GB/s",
                           plan.capacity.fetch_rows, FetchGbPerS(plan)));
+    } else {
+      lines.push_back(
+          absl::StrFormat("the host computes them for prompts too, since a step has under %d tokens",
+                          plan.capacity.fetch_rows));
     }
   }
   return lines;

@@ -36,9 +36,13 @@ struct VerifyCost {
 VerifyCost PredictVerify(const ModelSpec& spec, const Machine& machine, const Plan& plan, int depth,
                          int tokens);
 
+// Experts in host memory cross the bus once for each chunk, so it is at least this long where that fits.
+inline constexpr int kFetchingChunk = 2048;
+
 // The rows from which a step is quicker if the experts of `host_layers` layers cross the bus, than if the
-// host computes them with so many threads for each die of a group. 0 if it never is.
-int FetchRows(const ModelSpec& spec, const DieInfo& die, int group_size, int host_layers, int threads);
+// host computes them with so many threads for each die of a group. At most kFetchingChunk: the bus's rate is
+// known far better than the host's.
+int FetchRows(const ModelSpec& spec, const Machine& machine, int group_size, int host_layers, int threads);
 
 // The figures behind those predictions, a line each.
 std::vector<std::string> Assumptions(const Machine& machine, const Plan& plan);

@@ -15,7 +15,6 @@ namespace tandem {
 namespace {
 
 constexpr int kSmallestChunk = 128;
-constexpr int kLeastFetchingChunk = 2048;  // The experts in host memory cross the bus once for each.
 
 // To read pinned memory, a GPU keeps an entry of 8 bytes for each page of 4 KiB.
 constexpr size_t kPinnedBytesPerTableByte = 512;
@@ -192,7 +191,7 @@ Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   if (config_.host_experts > 0) {
     capacity.host_threads = HostThreadsPerDie(config_, machine_);
     capacity.fetch_rows =
-        FetchRows(spec_, machine_.dies[0], GroupSize(config_), *config_.host_experts, capacity.host_threads);
+        FetchRows(spec_, machine_, GroupSize(config_), *config_.host_experts, capacity.host_threads);
   }
   return capacity;
 }
@@ -201,7 +200,7 @@ int MemoryPlanner::FirstChunk() const {
   const DieInfo& die = machine_.dies[0];
   if (config_.chunk > 0) return config_.chunk;
   const bool fetches = config_.host_experts > 0 && die.kind != DieKind::kCpu;
-  return fetches ? std::max(2 * die.prefill_rows, kLeastFetchingChunk) : die.prefill_rows;
+  return fetches ? std::max(2 * die.prefill_rows, kFetchingChunk) : die.prefill_rows;
 }
 
 Arrangement MemoryPlanner::Unstaged() const {

@@ -20,6 +20,7 @@ namespace tandem {
 struct Host {
   size_t free_bytes = size_t{120} << 30;
   int threads = 16;
+  double thread_speed = 1;  // As cpu::ThreadSpeed.
 };
 
 // Between the machines of a cluster. Unless it is given, that of a home: TCP over Gigabit Ethernet.

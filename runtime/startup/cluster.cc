@@ -24,7 +24,7 @@ namespace tandem {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DieInfo, kind, name, free_bytes, overhead_bytes, can_page, has_watchdog,
                                    prefill_rows, read_gb_per_s, launch_us, prefill_tflops, multiprocessors,
                                    gigahertz, tensor_cores, half_blas, exact, launch_choices)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Host, free_bytes, threads)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Host, free_bytes, threads, thread_speed)
 
 namespace {
 
@@ -81,22 +81,22 @@ absl::StatusOr<Neighbours> CountNeighbours(World& world) {
   ASSIGN_OR_RETURN(const std::vector<Payload> sets, world.Gather(PayloadOf(absl::MakeSpan(&allowed, 1))));
   Neighbours found = {0, 0};
   for (int rank = 0; rank < world.size(); ++rank) {
-    if (world.host(rank) != world.host(world.rank())) continue;
+    if (world.machine(rank) != world.machine(world.rank())) continue;
     ++found.in_memory;
     if (sets[rank] == sets[world.rank()]) ++found.on_processors;
   }
   return found;
 }
 
-// NCCL tells machines apart by their names, or by NCCL_HOSTID.
-absl::StatusOr<std::set<std::string>> PlacesOfGpus(const World& world, const DieSelection& dies) {
-  std::set<std::string> places;
+// Each as its machine and its address there. NCCL takes NCCL_HOSTID for the machine, if that is set.
+absl::StatusOr<std::set<std::pair<std::string, std::string>>> PlacesOfGpus(const World& world,
+                                                                           const DieSelection& dies) {
+  std::set<std::pair<std::string, std::string>> places;
   if (dies.kind == DieKind::kCpu) return places;
   ASSIGN_OR_RETURN(const std::vector<GpuInfo> gpus, ListGpus());
   const char* alias = std::getenv("NCCL_HOSTID");
-  for (const int device : dies.devices)
-    places.insert(
-        absl::StrCat(gpus[device].pci_address, " of ", alias != nullptr ? alias : world.host(world.rank())));
+  const std::string machine = alias != nullptr ? alias : absl::StrCat("rank ", world.machine(world.rank()));
+  for (const int device : dies.devices) places.emplace(machine, gpus[device].pci_address);
   return places;
 }
 
@@ -175,14 +175,16 @@ absl::StatusOr<Dies> OpenRankDies(const ModelSpec& spec, RunConfig& config, cons
   ASSIGN_OR_RETURN(const Neighbours neighbours, CountNeighbours(world));
   ASSIGN_OR_RETURN(Dies dies, OpenOwnDies(spec, config, neighbours, hooks));
   Machine& machine = dies.machine;
-  ASSIGN_OR_RETURN(const std::set<std::string> gpus, PlacesOfGpus(world, config.dies));
+  ASSIGN_OR_RETURN(const auto gpus, PlacesOfGpus(world, config.dies));
   ASSIGN_OR_RETURN(const std::vector<nlohmann::json> all,
-                   GatherJson(world, {{"dies", machine.dies}, {"host", machine.hosts[0]}, {"gpus", gpus}}));
+                   GatherJson(world, {{"dies", machine.dies},
+                                      {"host", machine.hosts[0]},
+                                      {"gpus", nlohmann::json::array_t(gpus.begin(), gpus.end())}}));
 
   machine.dies.clear();
   machine.hosts.clear();
   dies.ranks = {&world, {}, world.rank()};
-  std::map<std::string, int> owners;
+  std::map<nlohmann::json, int> owners;
   for (int rank = 0; rank < world.size(); ++rank) {
     machine.hosts.push_back(all[rank]["host"]);
     for (const nlohmann::json& die : all[rank]["dies"]) {
@@ -192,9 +194,9 @@ absl::StatusOr<Dies> OpenRankDies(const ModelSpec& spec, RunConfig& config, cons
     for (const nlohmann::json& gpu : all[rank]["gpus"]) {
       const auto [owner, is_new] = owners.emplace(gpu, rank);
       if (is_new) continue;
-      return absl::FailedPreconditionError(
-          absl::StrCat("ranks ", owner->second, " and ", rank, " both have the GPU at ", owner->first,
-                       "; start one rank on each machine, or give each its own with ", Option("dies")));
+      return absl::FailedPreconditionError(absl::StrCat(
+          "ranks ", owner->second, " and ", rank, " both have the GPU at ", gpu[1].get<std::string>(), " of ",
+          world.host(rank), "; start one rank on each machine, or give each its own with ", Option("dies")));
     }
   }
   machine.rank_of_die = dies.ranks.of_die;

@@ -93,25 +93,28 @@ absl::StatusOr<Backends> OpenCpuDies(RunConfig& config) {
   return backends;
 }
 
-Host ThisHost() { return {cpu::AvailableMemoryBytes(), UsableProcessors()}; }
+Host ThisHost(const Hooks& hooks) {
+  const double speed = hooks.host_thread_speed.value_or(cpu::ThreadSpeed(BestInstructionSet()));
+  return {cpu::AvailableMemoryBytes(), UsableProcessors(), speed};
+}
 
 // `count` dies like `first`, of which a plan may take only that one.
-Machine OfferedLike(const Backend& first, size_t count) {
+Machine OfferedLike(const Backend& first, size_t count, const Hooks& hooks) {
   Machine machine;
   machine.dies.assign(count, first.info());
   machine.footprint = &first.footprint();
   machine.on_offer = true;
-  machine.hosts = {ThisHost()};
+  machine.hosts = {ThisHost(hooks)};
   return machine;
 }
 
 // A GPU that was once opened keeps a context until the process ends. So of GPUs `on_offer`, which are all
 // alike, the others are opened only if the plan for dies like the first has a use for them.
-absl::StatusOr<Backends> OpenOfferedGpus(const ModelSpec& spec, const RunConfig& config,
-                                         CudaOptions options) {
+absl::StatusOr<Backends> OpenOfferedGpus(const ModelSpec& spec, const RunConfig& config, CudaOptions options,
+                                         const Hooks& hooks) {
   const std::vector<int> devices = std::exchange(options.devices, {config.dies.devices[0]});
   ASSIGN_OR_RETURN(Backends backends, CreateCudaBackends(options));
-  const absl::StatusOr<Plan> plan = DraftPlan(spec, config, OfferedLike(*backends[0], devices.size()));
+  const absl::StatusOr<Plan> plan = DraftPlan(spec, config, OfferedLike(*backends[0], devices.size(), hooks));
   if (plan.ok() && plan->dies.size() == 1) return backends;
   options.devices = devices;
   if (options.managed) {  // Whether they may share managed memory is asked of all together.
@@ -142,7 +145,7 @@ absl::StatusOr<Backends> OpenGpuDies(const ModelSpec& spec, RunConfig& config, b
   const bool single = config.scheme == Scheme::kSingle;
   if (single) options.devices.resize(1);
   ASSIGN_OR_RETURN(Backends backends,
-                   on_offer ? OpenOfferedGpus(spec, config, options) : CreateCudaBackends(options));
+                   on_offer ? OpenOfferedGpus(spec, config, options, hooks) : CreateCudaBackends(options));
   if (single) backends.resize(1);
   if (config.threads == 0) config.threads = UsableProcessors();
   if (options.partition) spdlog::info("the dies are partitions of one GPU: they say nothing about a link");
@@ -219,11 +222,11 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
   Dies dies;
   ASSIGN_OR_RETURN(dies.backends, cpu ? OpenCpuDies(config) : OpenGpuDies(spec, config, on_offer, hooks));
   if (on_offer && dies.backends.size() == 1) {
-    dies.machine = OfferedLike(*dies.backends[0], config.dies.devices.size());
+    dies.machine = OfferedLike(*dies.backends[0], config.dies.devices.size(), hooks);
     return dies;
   }
   dies.machine.on_offer = on_offer;
-  dies.machine.hosts = {ThisHost()};
+  dies.machine.hosts = {ThisHost(hooks)};
   for (const auto& backend : dies.backends) dies.machine.dies.push_back(backend->info());
   dies.machine.footprint = &dies.backends[0]->footprint();
   if (!cpu && dies.backends.size() > 1 && !AvoidsPeerAccess(config)) {
@@ -252,7 +255,8 @@ absl::StatusOr<Dies> OpenOwnDies(const ModelSpec& spec, RunConfig& config, Neigh
   ASSIGN_OR_RETURN(Dies dies, OpenDies(spec, alone, hooks));
   config.dies = alone.dies;
   config.threads = alone.threads;
-  dies.machine.hosts = {{dies.machine.hosts[0].free_bytes / neighbours.in_memory, config.threads}};
+  dies.machine.hosts[0].free_bytes /= neighbours.in_memory;
+  dies.machine.hosts[0].threads = config.threads;
   if (config.dies.kind != DieKind::kCpu) return dies;
   for (DieInfo& die : dies.machine.dies) die.free_bytes /= neighbours.in_memory;
   return dies;

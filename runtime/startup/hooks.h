@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/time/time.h"
@@ -17,6 +18,9 @@ class World;
 struct Hooks {
   // The processes that share the model, if there are several. It must outlive the engine.
   World* world = nullptr;
+
+  // In place of the machine's Host::thread_speed.
+  std::optional<double> host_thread_speed;
 
   // Called on the die's thread before each op is queued; for an op in a graph, only when it is captured.
   std::function<void(int die, const Op& op, const Step& step)> before_op;

@@ -91,13 +91,23 @@ class Linker {
     return absl::OkStatus();
   }
 
-  // NCCL's rings may join any two GPUs of a rank.
+  // NCCL's rings may use any link that the driver offers between two GPUs of a rank, and no other.
   absl::Status WidenOwnPeerAccess() {
-    const int own = static_cast<int>(backends_.size());
+    const std::vector<int>& devices = config_.dies.devices;
+    const int own = static_cast<int>(devices.size());
     if (own <= 2 || !dies_.machine.peer_access.ok()) return absl::OkStatus();
-    LinkShape all_to_all = shape_;
-    all_to_all.dies = all_to_all.group_size = own;
-    return TryAccess(all_to_all);
+    std::vector<Route> routes;
+    for (int from = 0; from < own; ++from) {
+      for (int to = 0; to < own; ++to) {
+        if (from == to) continue;
+        ASSIGN_OR_RETURN(const bool offered, OffersPeerAccess(devices[from], devices[to]));
+        if (offered) routes.push_back({from, to});
+      }
+    }
+    RETURN_IF_ERROR(OpenRoutes(dies_, routes, config_, hooks_));
+    if (const absl::Status& access = dies_.machine.peer_access; !access.ok())
+      spdlog::warn("no peer access: {}", std::string{access.message()});
+    return absl::OkStatus();
   }
 
   absl::StatusOr<Transports> CreateEnds(Comm comm, absl::Duration timeout) const {

@@ -63,9 +63,9 @@ class RanksTest : public TwoDevicesTest {
     Mailboxes boxes;
     std::promise<void> reported;
     const auto live = [&](int rank) -> absl::Status {
-      ASSIGN_OR_RETURN(
-          const std::unique_ptr<World> world,
-          World::Join(std::make_unique<MailboxMpi>(boxes, rank, hosts_[rank]), "1", absl::Minutes(1)));
+      ASSIGN_OR_RETURN(const std::unique_ptr<World> world,
+                       World::Join(std::make_unique<MailboxMpi>(boxes, rank, "box"), "1", boot_ids_[rank],
+                                   absl::Minutes(1)));
       RunConfig config = ConfigOf(absl::StrCat("ctx=1024 dies=", dies_[rank], " ", flags));
       config.sequences = 2;
       config.recording = recording_;
@@ -89,7 +89,7 @@ class RanksTest : public TwoDevicesTest {
     return status;
   }
 
-  std::string hosts_[2] = {"a", "b"};
+  std::string boot_ids_[2] = {"a", "b"};  // The machines are clones, with one name.
   std::string dies_[2] = {"cuda:1,2", "cuda:3,4"};
 };
 
@@ -117,14 +117,21 @@ TEST_F(RanksTest, AGroupMaySpanRanksOfUnequalSize) {
   ASSERT_OK(LiveAsRanks("tp-size=2"));
   EXPECT_EQ(machine_->Calls("ncclGetUniqueId"), 2);
   EXPECT_EQ(machine_->Calls("ncclCommInitAll"), 1);
-  EXPECT_THAT(info_.dies[3].die.name, testing::EndsWith(") on rank 1 (b)"));
+  EXPECT_THAT(info_.dies[3].die.name, testing::EndsWith(") on rank 1 (box)"));
 }
 
 TEST_F(RanksTest, OnOneMachineNcclKeepsToLoopbackAndHostMemory) {
-  hosts_[1] = hosts_[0];
+  boot_ids_[1] = boot_ids_[0];
   ASSERT_OK(LiveAsRanks(""));
   EXPECT_STREQ(std::getenv("NCCL_SOCKET_IFNAME"), "lo");
   EXPECT_STREQ(std::getenv("NCCL_P2P_DISABLE"), "1");
+}
+
+TEST_F(RanksTest, ABoardKeepsItsPeerAccessThoughTheNextIsOutOfReach) {
+  dies_[0] = "cuda:1,2,3";
+  dies_[1] = "cuda:4";
+  ASSERT_OK(LiveAsRanks("scheme=layer", {fake::Link::kOnBoards}));
+  EXPECT_EQ(std::getenv("NCCL_P2P_DISABLE"), nullptr);
 }
 
 TEST_F(RanksTest, NeitherUsesALinkThatLosesData) { EXPECT_OK(LiveAsRanks("", {fake::Link::kLying})); }
@@ -143,11 +150,11 @@ TEST_F(RanksTest, DiesThatCannotWorkTogetherAreRefused) {
   EXPECT_THAT(refusal("comm=peer"), HasSubstr("--comm peer cannot span ranks"));
   fake::Hardware with_display;
   with_display.die_has_display = true;
-  EXPECT_THAT(refusal("", with_display), HasSubstr("(cuda:1) on rank 0 (a) drives a display"));
+  EXPECT_THAT(refusal("", with_display), HasSubstr("(cuda:1) on rank 0 (box) drives a display"));
   dies_[1] = "cpu:1";
-  EXPECT_THAT(refusal(""), HasSubstr("rank 1 (b) has cpu dies and rank 0 (a) has cuda dies"));
+  EXPECT_THAT(refusal(""), HasSubstr("rank 1 (box) has cpu dies and rank 0 (box) has cuda dies"));
   dies_[1] = "cuda:2";
-  hosts_[1] = hosts_[0];
+  boot_ids_[1] = boot_ids_[0];
   EXPECT_THAT(refusal(""), HasSubstr("ranks 0 and 1 both have the GPU at"));
 }
 

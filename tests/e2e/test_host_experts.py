@@ -12,28 +12,31 @@ from harness import hugging_face
 from harness.full_size import write
 from harness.logits import EXACT_TOLERANCE, random_ids
 
-IDS = random_ids(120)
 CPU = ["--dies", "cpu:2", "--threads", 2]
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3next", "gemma4_experts", "gpt-oss"])
 def test_every_family_matches_transformers(tandem, dies, tmp_path, family):
     folder = hugging_face.write(tmp_path, family)
-    expected = hugging_face.logits(folder, IDS)
-    for scheme in ["single", "tp"]:
-        # With one thread a die, a chunk of 90 is fetched; the host computes the next, and the decoded rest.
+    for scheme, threads in [("single", 1), ("tp", 2)]:
         flags = [
             "--dies",
             dies,
             "--scheme",
             scheme,
             "--threads",
-            2 if scheme == "tp" else 1,
+            threads,
             "--math",
             "exact",
+            "--host-experts",
+            2,
         ]
-        logits = tandem.logits(folder, IDS, *flags, "--host-experts", 2, "--prefill", 110, "--chunk", 90)
-        assert np.abs(logits - expected).max() <= EXACT_TOLERANCE, scheme
+        plan = tandem("plan", folder, *flags, "--ctx", 2048, "--chunk", 2048).stdout
+        rows = int(re.search(r"from (\d+) tokens in a step, a die fetches", plan)[1])
+        # The first chunk is fetched; the host computes the next, and the decoded rest.
+        ids = random_ids(rows + 30)
+        logits = tandem.logits(folder, ids, *flags, "--prefill", rows + 20, "--chunk", rows)
+        assert np.abs(logits - hugging_face.logits(folder, ids)).max() <= EXACT_TOLERANCE, scheme
 
 
 def test_reports_show_the_host_as_a_lane(tandem, tiny_model, tmp_path):

@@ -144,6 +144,14 @@ TEST_F(HostLimitsTest, NoneWithoutControlGroups) {
   EXPECT_EQ(cpu::AvailableMemoryBytes(root()), 8192000);
 }
 
+TEST_F(HostLimitsTest, AThreadIsSlowerIfItSharesItsCoreOrLacksAvx2) {
+  EXPECT_EQ(cpu::ThreadSpeed(InstructionSet::kAvx2, root()), 1);
+  Write("/sys/devices/system/cpu/smt/active", "1\n");
+  const double shared = cpu::ThreadSpeed(InstructionSet::kAvx2, root());
+  EXPECT_LT(shared, 1);
+  EXPECT_LT(cpu::ThreadSpeed(InstructionSet::kAvx, root()), shared);
+}
+
 TEST_F(HostLimitsTest, TheTightestAncestorCounts) {
   Write("/proc/self/cgroup", "0::/a/b\n");
   Write("/sys/fs/cgroup/a/cpu.max", "250000 100000\n");

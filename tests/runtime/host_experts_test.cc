@@ -11,6 +11,13 @@ namespace {
 // Its chunk is long enough for the dies to fetch the weights.
 const EngineCase& LongChunks() { return EngineCaseNamed("qwen35moe_triple_value_heads"); }
 
+// For which a die fetches from 65 rows on, on any machine.
+Hooks SlowHost() {
+  Hooks hooks;
+  hooks.host_thread_speed = 1e-9;
+  return hooks;
+}
+
 class HostExpertsTest : public VariantTest {};
 INSTANTIATE_TEST_SUITE_P(All, HostExpertsTest,
                          testing::ValuesIn(SupportedVariants([](const Variant& variant) {
@@ -25,17 +32,17 @@ INSTANTIATE_TEST_SUITE_P(All, HostExpertsTest,
 
 TEST_P(HostExpertsTest, SomeOrAllLayersMatchTheReference) {
   CheckCases(EngineCases([](const EngineCase& test) { return test.model.has_experts(); }),
-             {{"host-experts", "2"}});
+             {{"host-experts", "2"}}, SlowHost());
 }
 
 TEST_P(HostExpertsTest, FastMathAndDraftsMatchTheReference) {
-  CheckCases({&LongChunks()}, {{"host-experts", "3"}, {"math", "fast"}, {"draft", "mtp"}});
+  CheckCases({&LongChunks()}, {{"host-experts", "3"}, {"math", "fast"}, {"draft", "mtp"}}, SlowHost());
 }
 
 TEST_P(HostExpertsTest, OnlyALongStepHasTheDiesComputeThem) {
   std::atomic<int> routed = 0;  // Channels of one expert, over all layers and dies.
   std::atomic<int> results = 0;
-  Hooks hooks;
+  Hooks hooks = SlowHost();
   hooks.before_op = [&](int /*die*/, const Op& op, const Step& /*step*/) {
     if (const auto* up = std::get_if<ExpertsUpOp>(&op)) routed += up->gate.rows;
     if (HostLayerOf(op) != kAbsent && std::holds_alternative<SendOp>(op)) ++results;
@@ -55,7 +62,7 @@ TEST_P(HostExpertsTest, OnlyALongStepHasTheDiesComputeThem) {
 TEST_P(HostExpertsTest, TheHostIsALaneOfTheTrace) {
   const auto cost = [](const DieTrace& lane, OpKind kind) { return lane.by_kind[static_cast<int>(kind)]; };
   CREATE_OR_GIVE_UP(whole, LongChunks(), {}, {}, Recording::kOn);
-  CREATE_OR_GIVE_UP(engine, LongChunks(), {{"host-experts", "2"}}, {}, Recording::kOn);
+  CREATE_OR_GIVE_UP(engine, LongChunks(), {{"host-experts", "2"}}, SlowHost(), Recording::kOn);
   for (const int rows : {70, 9, 1}) {
     for (Engine* one : {&whole, &engine}) ASSERT_OK(one->Prefill(0, RandomTokens(rows, 256, 1), 1).status());
     EXPECT_FALSE(whole.trace().host.has_value());

@@ -95,6 +95,17 @@ TEST_F(HostPlacementTest, EachLayerOnTheHostCostsDecodeAndALongerChunkRepaysPref
   EXPECT_GT(fetching.predicted_prefill_tokens_per_s, computing.predicted_prefill_tokens_per_s);
 }
 
+TEST_F(HostPlacementTest, ASlowerHostFetchesSoonerAndAnyFetchesAWholeChunk) {
+  const auto fetch_rows = [&](const std::string& flags) {
+    return Try(flags, too_large_)->capacity.fetch_rows;
+  };
+  const int usual = fetch_rows("");
+  EXPECT_THAT(usual, AllOf(testing::Gt(65), testing::Lt(2048)));
+  EXPECT_EQ(fetch_rows("threads=256"), 2048);
+  machine_.hosts[0].thread_speed = 0.4;
+  EXPECT_LT(fetch_rows(""), usual);
+}
+
 TEST_F(HostPlacementTest, WhatExceedsTheHostTooIsRefused) {
   machine_.hosts[0].free_bytes = size_t{2} << 30;
   for (const char* flags : {"", "host-experts=20"}) {

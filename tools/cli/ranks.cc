@@ -21,7 +21,7 @@ absl::Status JoinRanks(int launched, const RunConfig& config) {
   UndoDefaultBinding();
   ASSIGN_OR_RETURN(std::unique_ptr<MpiCalls> mpi, LoadMpi());
   ASSIGN_OR_RETURN(std::unique_ptr<World> world,
-                   World::Join(std::move(mpi), TANDEM_VERSION, absl::Seconds(config.timeout_s)));
+                   World::Join(std::move(mpi), TANDEM_VERSION, BootId(), absl::Seconds(config.timeout_s)));
   joined_ranks = world.release();
   if (joined_ranks->size() == launched) return absl::OkStatus();
   return absl::FailedPreconditionError(

@@ -37,7 +37,8 @@ inline std::ostream& operator<<(std::ostream& out, const Violation& violation) {
 
 enum class Link : uint8_t {
   kBothWays,
-  kOneWay,  // A die can reach those with higher ordinals.
+  kOneWay,    // A die can reach those with higher ordinals.
+  kOnBoards,  // Both ways, but only between the dies of a board.
   kNone,
   kLying,  // Offered both ways, but what is copied over it is lost.
 };

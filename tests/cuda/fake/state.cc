@@ -33,6 +33,7 @@ void State::Report(Fault fault, const std::string& message) {
 
 bool State::OffersPeerAccess(int from, int to) const {
   if (from == kDisplayCard || to == kDisplayCard || from == to || hardware.link == Link::kNone) return false;
+  if (hardware.link == Link::kOnBoards) return (from + 1) / 2 == (to + 1) / 2;
   return hardware.link != Link::kOneWay || from < to;
 }
 
