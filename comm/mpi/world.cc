@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "kernels/base/deadline.h"
 #include "kernels/base/option.h"
@@ -206,17 +207,22 @@ std::vector<int> World::Partners() const {
   return others;
 }
 
-// A dead rank can block MPI, and so silence the others too. It was the first to fall silent.
+// A dead rank can block the MPI of those that talk to it, within one pulse. Which was first is then unknown,
+// so all that have fallen silent are named.
 absl::Status World::Silence(absl::Duration limit) const {
-  std::optional<int> quietest;
+  bool is_over = false;
+  std::vector<std::string> names;
   for (const int rank : Partners()) {
-    if (!quietest || heard_ms_[rank] < heard_ms_[*quietest]) quietest = rank;
+    const absl::Duration silence = absl::Milliseconds(now_ms_ - heard_ms_[rank]);
+    is_over |= silence >= limit;
+    if (silence >= limit / 2) names.push_back(Name(rank));
   }
-  if (!quietest || ended_ || absl::Milliseconds(now_ms_ - heard_ms_[*quietest]) < limit)
-    return absl::OkStatus();
+  if (!is_over || ended_) return absl::OkStatus();
+  const bool one = names.size() == 1;
   return absl::InternalError(absl::StrCat(
-      Name(*quietest), " no longer answers: its process has died or stopped, or the network has failed. ",
-      "Check that machine; if it is only slow, raise ", Option("timeout")));
+      absl::StrJoin(names, " and "), one ? " no longer answers: its" : " no longer answer: one's",
+      " process has died or stopped, or the network has failed. Check ",
+      one ? "that machine" : "those machines", "; if it is only slow, raise ", Option("timeout")));
 }
 
 absl::Status World::CallRoll() {

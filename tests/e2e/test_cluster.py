@@ -235,6 +235,8 @@ def test_a_lost_rank_is_named_and_no_process_is_left(
             assert re.search(named, answer.json()["error"]["message"])
         assert server.process.wait(120) != 0
         assert re.search(f"error: .*{named}", server.log())
+        if number == signal.SIGSTOP and rank != 0:  # That blocks no other rank's MPI.
+            assert "no longer answer:" not in server.log()
         eventually(lambda: not any(map(ranks.is_running, server.pids)))
 
 
