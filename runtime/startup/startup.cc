@@ -32,7 +32,7 @@ class Startup {
   // Other ranks hear of an error before the dies are closed, which can take a while.
   absl::StatusOr<std::unique_ptr<DieGroup>> Run(const Checkpoint& checkpoint, const RunConfig& config,
                                                 const Progress& progress) && {
-    const absl::Status status = Start(checkpoint, config, progress);
+    absl::Status status = Start(checkpoint, config, progress);
     if (status.ok()) return std::move(group_);
     if (hooks_.world == nullptr) return status;
     hooks_.world->Fail(status);
