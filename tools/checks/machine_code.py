@@ -23,7 +23,7 @@ LIMITS = {"Q3_K": 2.6, "Q4_K": 3.0} | dict.fromkeys(
 )
 
 # Kernels of any other file count as decode kernels.
-NOT_DECODE = {"tiles.cu", "repack.cu"}
+NOT_DECODE = {"tiles.cu", "repack.cu", "panels.cu"}
 
 # What the runtime gained from 11.5 to 11.8. Later calls do not link against these toolkits at all.
 TOO_NEW = {
