@@ -129,11 +129,10 @@ class Access final : public PeerAccess {
  private:
   absl::Status Enable(Die& from, const Die& to) {
     if (from.device() == to.device()) return absl::OkStatus();
-    int offered = 0;
     RETURN_IF_ERROR(from.Bind());
-    RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, from.device(), to.device()));
+    ASSIGN_OR_RETURN(const bool offered, OffersPeerAccess(from.device(), to.device()));
     const cudaError_t error =
-        offered != 0 ? cudaDeviceEnablePeerAccess(to.device(), 0) : cudaErrorPeerAccessUnsupported;
+        offered ? cudaDeviceEnablePeerAccess(to.device(), 0) : cudaErrorPeerAccessUnsupported;
     cudaGetLastError();
     if (error == cudaSuccess) enabled_.emplace_back(from.device(), to.device());
     if (error == cudaSuccess || error == cudaErrorPeerAccessAlreadyEnabled) return absl::OkStatus();
@@ -166,10 +165,9 @@ absl::StatusOr<bool> OffersPeerAccess(int from, int to) {
 
 // The runtime has no word for it, but PCIe peers have no native atomics.
 absl::StatusOr<bool> HasNvlink(int first, int second) {
-  int offered = 0;
+  ASSIGN_OR_RETURN(const bool offered, OffersPeerAccess(first, second));
   int atomics = 0;
-  RETURN_IF_CUDA_ERROR(cudaDeviceCanAccessPeer(&offered, first, second));
-  if (offered != 0)
+  if (offered)
     RETURN_IF_CUDA_ERROR(
         cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, first, second));
   return atomics != 0;

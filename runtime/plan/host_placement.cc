@@ -55,7 +55,7 @@ int HostThreadsPerDie(const RunConfig& config, const Machine& machine) {
 }
 
 absl::Status CheckHostMemory(const ModelSpec& spec, const Machine& machine, const MemoryPlan& plan) {
-  if (plan.host_bytes() == 0) return absl::OkStatus();
+  if (HostBytes(plan.dies) == 0) return absl::OkStatus();
   std::vector<size_t> needed(machine.ranks(), spec.embedding.bytes());
   for (int index = 0; index < static_cast<int>(plan.dies.size()); ++index) {
     const DiePlan& die = plan.dies[index];

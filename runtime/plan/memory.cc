@@ -74,12 +74,6 @@ bool MemoryPlan::fits() const {
                      [](const DiePlan& die) { return die.total_bytes <= die.capacity_bytes; });
 }
 
-size_t MemoryPlan::host_bytes() const {
-  size_t bytes = 0;
-  for (const DiePlan& die : dies) bytes += die.host_bytes;
-  return bytes;
-}
-
 size_t MemoryPlan::excess_bytes() const {
   size_t excess = 0;
   for (const DiePlan& die : dies) {

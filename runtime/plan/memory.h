@@ -16,8 +16,7 @@ struct MemoryPlan {
   LinkShape links;
   std::vector<DiePlan> dies;
 
-  bool fits() const;  // On the dies.
-  size_t host_bytes() const;
+  bool fits() const;            // On the dies.
   size_t excess_bytes() const;  // What is paged or does not fit, over all dies.
 };
 

@@ -230,7 +230,7 @@ absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, RunConfig config, c
   plan.fit =
       memory.fits() ? CheckHostMemory(spec, machine, memory) : DoesNotFit(config, machine, memory, context);
   if (memory.fits() && !plan.fit.ok()) plan.context_that_fits = 0;
-  const size_t host_bytes = memory.host_bytes();
+  const size_t host_bytes = HostBytes(memory.dies);
   if (config.sequences == 0) memory = WithMoreSequences(spec, config, machine, plan.comms, std::move(memory));
   if (config.context == 0 && context == basic) {
     memory = planner.Lengthened(std::move(memory), longest, kContextStep);
@@ -445,6 +445,12 @@ absl::StatusOr<Plan> PlanAllDies(const ModelSpec& spec, const RunConfig& config,
 }
 
 }  // namespace
+
+size_t HostBytes(const std::vector<DiePlan>& dies) {
+  size_t bytes = 0;
+  for (const DiePlan& die : dies) bytes += die.host_bytes;
+  return bytes;
+}
 
 int BasicContext(const ModelSpec& spec) { return std::min(spec.context, kBasicContext); }
 

@@ -59,6 +59,8 @@ struct DiePlan {
   size_t capacity_bytes = 0;  // Its free memory, or --die-memory if that is less.
 };
 
+size_t HostBytes(const std::vector<DiePlan>& dies);
+
 struct Plan {
   // With scheme, tp_size, layer_split, context, sequences, cache_tokens, chunk, kv, draft and host_experts
   // settled. comm, graphs and stream_share are left as they were given, since the engine settles them by

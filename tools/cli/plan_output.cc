@@ -57,18 +57,12 @@ std::string DescribeSplit(const Plan& plan) {
                                 MiB(arrangement.streaming->min_bytes));
 }
 
-size_t HostBytes(const Plan& plan) {
-  size_t bytes = 0;
-  for (const DiePlan& die : plan.dies) bytes += die.host_bytes;
-  return bytes;
-}
-
 std::string DescribeHost(const Plan& plan) {
   const size_t layers = plan.arrangement.host_layers.size();
   if (layers == 0) return "";
   return absl::StrFormat(
       "The routed experts of %d layer%s stay in host memory: %.1f MiB, of which a token reads %.1f.\n",
-      layers, layers == 1 ? "" : "s", MiB(HostBytes(plan)), MiB(plan.host_bytes_per_token));
+      layers, layers == 1 ? "" : "s", MiB(HostBytes(plan.dies)), MiB(plan.host_bytes_per_token));
 }
 
 // The sizes of step whose cost is predicted.
@@ -162,7 +156,7 @@ void PlanOutput::AddTo(nlohmann::ordered_json& report) const {
     report["handoffs"] = plan.handoffs_per_token;
   }
   report["bytes_per_token"] = plan.bytes_per_token;
-  report["host_bytes"] = HostBytes(plan);
+  report["host_bytes"] = HostBytes(plan.dies);
   report["host_bytes_per_token"] = plan.host_bytes_per_token;
   report["kernels_per_token"] = plan.kernels_per_token;
   report["barriers_per_token"] = plan.barriers_per_token;
