@@ -149,6 +149,16 @@ def test_rows_that_are_not_whole_blocks_take_another_type(convert, tiny_model, k
     assert [result[name].tensor_type.name for name in names] == [kind, narrow, "F16"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "narrow"), [(["Q4_K"], "Q5_0"), (["Q5_K"], "Q5_1"), (["Q4_K", "--pure"], "Q8_0")]
+)
+def test_a_mix_gives_narrow_experts_the_next_finer_type(convert, tiny_model, flags, narrow):
+    result = tensors(convert(tiny_model("qwen35moe", ffn=96, shared_ffn=96), *flags))
+    assert {result[f"blk.0.ffn_down_{kind}.weight"].tensor_type.name for kind in ["exps", "shexp"]} == {
+        narrow
+    }
+
+
 def test_the_result_repeats_on_any_threads_and_survives_converting_onto_itself(convert, tiny_model):
     first = convert(tiny_model("qwen3"), "Q4_K", "--threads", 1).read_bytes()
     result = convert(tiny_model("qwen3"), "Q4_K", "--threads", 5)

@@ -68,11 +68,17 @@ DType TypeOfRole(const Tensor& tensor, const Grades& grades, bool tied) {
   return IsAnyOf(tensor, {"ffn_down"}) ? grades.down : grades.named;
 }
 
-DType FitToRows(DType wanted, int64_t cols) {
-  const bool coarse = RowBytes(wanted, 256) < RowBytes(DType::kIQ4_XS, 256);
-  for (const DType type : {wanted, wanted == DType::kIQ4_XS ? DType::kIQ4_NL
-                                   : coarse                 ? DType::kQ4_0
-                                                            : DType::kQ8_0}) {
+// The type with blocks of 32 that stands in for one with larger blocks. Experts are most of a file, so a mix
+// gives them the next finer one.
+DType StandIn(DType wanted, bool mixed_experts) {
+  if (wanted == DType::kIQ4_XS) return DType::kIQ4_NL;
+  if (RowBytes(wanted, 256) < RowBytes(DType::kIQ4_XS, 256)) return DType::kQ4_0;
+  if (mixed_experts && wanted == DType::kQ4_K) return DType::kQ5_0;
+  return mixed_experts && wanted == DType::kQ5_K ? DType::kQ5_1 : DType::kQ8_0;
+}
+
+DType FitToRows(DType wanted, int64_t cols, bool mixed_experts) {
+  for (const DType type : {wanted, StandIn(wanted, mixed_experts)}) {
     if (cols % InfoOf(type).block_weights == 0) return type;
   }
   return DType::kF16;
@@ -86,7 +92,8 @@ TypeChoice ChooseType(const Tensor& tensor, Mix mix, bool tied) {
     return {DType::kF32, TypeReason::kRole};
   const bool mixes = !mix.pure && IsQuantized(mix.named);
   const DType wanted = mixes ? TypeOfRole(tensor, GradesOf(mix.named), tied) : mix.named;
-  const DType type = FitToRows(wanted, tensor.cols);
+  const bool expert = IsAnyOf(tensor, {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps", "ffn_down_shexp"});
+  const DType type = FitToRows(wanted, tensor.cols, mixes && expert);
   if (mixes && IsQuantized(tensor.type) && tensor.type != type &&
       tensor.row_bytes() <= RowBytes(type, tensor.cols))
     return {tensor.type, TypeReason::kKept};
