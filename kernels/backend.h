@@ -71,7 +71,7 @@ class Backend {
   // Lets the die read this memory at the bus's rate, for as long as the result lives.
   virtual absl::StatusOr<Memory> Pin(std::byte* /*host*/, size_t /*bytes*/) { return Memory(); }
 
-  // A Copy to the die that runs beside the work that is queued after it, up to the next LoadPanels.
+  // A Copy to the die that runs beside the work that is queued after it, up to a LoadPanels from `to`.
   virtual absl::Status Prefetch(void* to, const void* from, size_t bytes) { return Copy(to, from, bytes); }
 
   // Queues the filling of `matrix` from `panels` in die memory.

@@ -66,17 +66,24 @@ absl::StatusOr<HostTimes> HostExperts::Receive(const ReceiveOp& op, int rows) {
                    WeightBytes(layer.down)};
 }
 
-absl::Status HostExperts::Prefetch(size_t layer) {
+absl::Status HostExperts::Prefetch(size_t layer, size_t matrix) {
   if (layer == program_->layers.size()) return absl::OkStatus();
-  return die_.Prefetch(program_->inbox, program_->layers[layer].up.gate.data, program_->layers[layer].bytes);
+  const Matrix held = program_->layers[layer].held()[matrix];
+  return die_.Prefetch(program_->inboxes[matrix], held.data, CpuFootprint().MatrixBytes(held));
 }
 
+absl::Status HostExperts::BeginFetching() {
+  for (size_t matrix = 0; matrix < program_->inboxes.size(); ++matrix) RETURN_IF_ERROR(Prefetch(0, matrix));
+  return absl::OkStatus();
+}
+
+// Each inbox is refilled as soon as it has been emptied, so the bus does not wait for the repacking.
 absl::Status HostExperts::Fetch(int layer) {
-  const HostLayer& host = program_->layers[layer];
-  const Matrix* fetched = host.fetched.data();
-  for (const Matrix* matrix : {&host.up.gate, &host.up.up, &host.down.down})
-    RETURN_IF_ERROR(die_.LoadPanels(*fetched++, program_->inbox + (matrix->data - host.up.gate.data)));
-  return Prefetch(layer + 1);
+  for (size_t matrix = 0; matrix < program_->inboxes.size(); ++matrix) {
+    RETURN_IF_ERROR(die_.LoadPanels(program_->layers[layer].fetched[matrix], program_->inboxes[matrix]));
+    RETURN_IF_ERROR(Prefetch(layer + 1, matrix));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace tandem

@@ -29,14 +29,14 @@ class HostExperts {
   absl::StatusOr<HostTimes> Receive(const ReceiveOp& op, int rows);
 
   // For a step that fetches the weights: starts the first layer's on their way,
-  absl::Status BeginFetching() { return Prefetch(0); }
+  absl::Status BeginFetching();
   // and has the die take over each layer's, as the next one's set out.
   absl::Status Fetch(int layer);
 
  private:
   explicit HostExperts(Backend& die) : die_(die) {}
 
-  absl::Status Prefetch(size_t layer);
+  absl::Status Prefetch(size_t layer, size_t matrix);
 
   Backend& die_;
   const HostProgram* program_ = nullptr;

@@ -301,12 +301,17 @@ class Timeline {
     if (const auto* send = std::get_if<SendOp>(&op)) {
       die.host_began_us = die.now.us += hand_off_us(send->message);
     } else if (die.fetches) {
-      const auto bytes = static_cast<double>(layer.bytes);
+      double bytes = 0;
       double weights = 0;
-      for (const Matrix& matrix : layer.fetched) weights += 1.0 * matrix.count * matrix.rows * matrix.cols;
+      for (const Matrix& matrix : layer.held()) {
+        bytes += static_cast<double>(CpuFootprint().MatrixBytes(matrix));
+        weights += 1.0 * matrix.count * matrix.rows * matrix.cols;
+      }
+      // The next layer's set out once the first of the three matrices has been repacked.
+      const double repack_us = RepackUs(machine_.dies[index], weights, bytes);
       const double arrival_us = die.host_began_us + ReadUs(bytes, FetchGbPerS(plan_));
-      die.host_began_us = die.now.us =
-          std::max(die.now.us, arrival_us) + RepackUs(machine_.dies[index], weights, bytes);
+      die.host_began_us = std::max(arrival_us, die.now.us + repack_us / 3);
+      die.now.us = std::max(die.now.us + repack_us, arrival_us + repack_us / 3);
     } else {
       const DieInfo host = HostRates(machine_, plan_);
       double done_us = die.host_began_us;

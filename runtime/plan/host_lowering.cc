@@ -1,6 +1,7 @@
 #include "runtime/plan/host_lowering.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "kernels/cpu/cpu_backend.h"
@@ -54,22 +55,23 @@ HostLowering::HostLowering(const ModelSpec& spec, const Placement& placement, in
       rows_(can_fetch() ? capacity.fetch_rows - 1 : capacity.step_rows()),
       weights_(weights),
       pinned_(pinned) {
-  Arena on_host(nullptr);
+  std::array<size_t, 3> inbox_bytes = {};
   Arena on_die(nullptr);
   Arena activations(nullptr);
   for (const int layer : placement.arrangement().host_layers) {
     if (!Holds(layer)) continue;
     const Moe& moe = *MoeOf(spec.layers[layer]);
-    for (Arena* arena : {&on_host, &on_die, &activations}) arena->Rewind(0);
-    for (const WeightId id : {moe.experts.gate, moe.experts.up, moe.experts.down}) {
-      on_host.Take<std::byte>(CpuFootprint().MatrixBytes(Shape(id)));
-      on_die.Take<std::byte>(footprint.MatrixBytes(Shape(id)));
+    for (Arena* arena : {&on_die, &activations}) arena->Rewind(0);
+    const Matrix matrices[] = {Shape(moe.experts.gate), Shape(moe.experts.up), Shape(moe.experts.down)};
+    for (size_t i = 0; i < inbox_bytes.size(); ++i) {
+      inbox_bytes[i] = std::max(inbox_bytes[i], CpuFootprint().MatrixBytes(matrices[i]));
+      on_die.Take<std::byte>(footprint.MatrixBytes(matrices[i]));
     }
-    [[maybe_unused]] const HostActivations buffers(activations, rows_, moe.used, Shape(moe.experts.gate));
+    [[maybe_unused]] const HostActivations buffers(activations, rows_, moe.used, matrices[0]);
   }
   activations_ = pinned.Take<std::byte>(activations.peak());
   if (!can_fetch()) return;
-  program_.inbox = work.Take<std::byte>(on_host.peak());
+  for (size_t i = 0; i < inbox_bytes.size(); ++i) program_.inboxes[i] = work.Take<std::byte>(inbox_bytes[i]);
   fetched_ = work.Take<std::byte>(on_die.peak());
 }
 
@@ -98,11 +100,9 @@ HostLowering::Exchanges HostLowering::Add(const Moe& moe, WeightId norm, Experts
                                           ExpertsDownOp& down) {
   const int index = static_cast<int>(program_.layers.size());
   HostLayer& host = program_.layers.emplace_back();
-  const size_t before = weights_.used();
   host.up.gate = Place(moe.experts.gate);
   host.up.up = Place(moe.experts.up);
   host.down.down = Place(moe.experts.down);
-  host.bytes = weights_.used() - before;
   Arena fetched(fetched_);
   for (Matrix* matrix : {&up.gate, &up.up, &down.down})
     matrix->data = fetched.Take<std::byte>(footprint_.MatrixBytes(*matrix));

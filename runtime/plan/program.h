@@ -121,8 +121,8 @@ struct HostLayer {
   ExpertsDownOp down;
   const float* result = nullptr;
 
-  // For a die that fetches the weights. The three matrices lie side by side on the host.
-  size_t bytes = 0;
+  // Gate, up and down: on the host, and on a die that has fetched them.
+  std::array<Matrix, 3> held() const { return {up.gate, up.up, down.down}; }
   std::array<Matrix, 3> fetched;
 };
 
@@ -134,8 +134,8 @@ struct HostProgram {
   // Program::layers for a step that fetches. The die receives each layer's weights, and no result.
   std::vector<Op> fetching;
   std::vector<Label> fetching_labels;
-  std::byte* inbox =
-      nullptr;  // In die memory. One layer's weights arrive here while those before are at work.
+  // In die memory. A layer's three matrices arrive here while those before are at work.
+  std::array<std::byte*, 3> inboxes = {};
 };
 
 struct Program {

@@ -163,7 +163,7 @@ absl::Status Die::Prefetch(void* to, const void* from, size_t bytes) {
 }
 
 absl::Status Die::LoadPanels(const Matrix& matrix, const std::byte* panels) {
-  if (prefetcher_ != nullptr) RETURN_IF_ERROR(prefetcher_->Join(stream()));
+  if (prefetcher_ != nullptr) RETURN_IF_ERROR(prefetcher_->Join(stream(), panels));
   LaunchRepackPanels(queue_, matrix, panels);
   queue_.follows_kernel = false;  // Kernels fetch weights before the previous kernel has ended.
   return TakeLaunchError();
@@ -212,14 +212,7 @@ absl::Status Die::Multiply(const Experts& op, const Step& step, const More&... m
 
 absl::Status Die::Enqueue(const ExpertsUpOp& op, const Step& step) { return Multiply(op, step); }
 
-absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) {
-  ExpertsDownOp product = op;
-  if (op.bias != nullptr) {
-    LaunchBiases(queue_, op, step.rows);
-    product.accumulate = true;
-  }
-  return Multiply(product, step, mailbox_);
-}
+absl::Status Die::Enqueue(const ExpertsDownOp& op, const Step& step) { return Multiply(op, step, mailbox_); }
 
 absl::Status Die::Enqueue(const AttentionOp& op, const Step& step) {
   LaunchAttention(queue_, op, step);

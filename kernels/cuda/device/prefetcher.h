@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "kernels/cuda/device/die.h"
@@ -15,13 +16,13 @@ class Prefetcher {
   // The copy starts once the work on `main` so far has ended.
   absl::Status Start(cudaStream_t main, void* to, const void* from, size_t bytes);
 
-  // Later work on `main` waits for all copies.
-  absl::Status Join(cudaStream_t main) const;
+  // Later work on `main` waits for the last copy to `to`, if there was one.
+  absl::Status Join(cudaStream_t main, const void* to) const;
 
  private:
   Stream stream_;
   Event may_start_;
-  Event copied_;
+  std::map<const void*, Event> copied_;
 };
 
 }  // namespace tandem::cuda
