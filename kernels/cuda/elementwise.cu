@@ -9,24 +9,52 @@ constexpr int kThreads = 1024;
 
 TANDEM_DEVICE int FirstColumn() { return static_cast<int>(threadIdx.x); }
 
+// A thread holds its first columns in registers, so that all their loads are under way together.
 __global__ void __launch_bounds__(kThreads) Norm(NormOp op, OpTimes* times) {
+  constexpr int kHeld = 6;
   __shared__ float warps[kThreads / kWarp];
   LetNextStart();
-  AwaitPrevious();
-  NoteBegin(times);
   const size_t row = blockIdx.x;
   const float* x = op.x + row * op.width;
+  float* out = op.out + row * op.width;
+  const auto column = [](int i) { return i * kThreads + FirstColumn(); };
+  const auto load = [&](const float* from, int i) {
+    return column(i) < op.width ? __ldcg(from + column(i)) : 0;
+  };
+  const auto addend = [&](int i) {
+    return op.addend != nullptr ? load(op.addend + row * op.addend_pitch, i) : 0;
+  };
+  float weights[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) weights[i] = load(op.weight, i);
+  const float scale = op.scale != nullptr ? __ldg(op.scale) : 1;
+  AwaitPrevious();
+  NoteBegin(times);
+  float inputs[kHeld];
+  float addends[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    inputs[i] = load(x, i);
+    addends[i] = addend(i);
+  }
   float squares = 0;
-#pragma unroll 4
-  for (int col = FirstColumn(); col < op.width; col += kThreads) squares = fmaf(x[col], x[col], squares);
+#pragma unroll
+  for (const float input : inputs) squares = fmaf(input, input, squares);
+#pragma unroll 1
+  for (int i = kHeld; column(i) < op.width; ++i) {
+    const float input = load(x, i);
+    squares = fmaf(input, input, squares);
+  }
   warps[WarpId()] = WarpSum(squares);
   __syncthreads();
   const float norm = RmsScale(WarpSum(warps[LaneId()]), op.width, op.eps);
-  const float scale = op.scale != nullptr ? *op.scale : 1;
-  for (int col = FirstColumn(); col < op.width; col += kThreads) {
-    const float addend = op.addend != nullptr ? op.addend[row * op.addend_pitch + col] : 0;
-    op.out[row * op.width + col] = scale * fmaf(op.weight[col] * norm, x[col], addend);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column(i) < op.width) out[column(i)] = scale * fmaf(weights[i] * norm, inputs[i], addends[i]);
   }
+#pragma unroll 1
+  for (int i = kHeld; column(i) < op.width; ++i)
+    out[column(i)] = scale * fmaf(load(op.weight, i) * norm, load(x, i), addend(i));
   NoteEnd(times);
 }
 
@@ -39,38 +67,6 @@ __global__ void __launch_bounds__(kThreads) Cap(ProjectOp::Target target, float 
   if (col < target.matrix.rows_in_range()) y = cap * tanhf(y / cap);
 }
 
-// A failed exchange leaves anything.
-TANDEM_DEVICE const float* BiasOf(const float* biases, const Matrix& matrix, const ExpertChoice& choice) {
-  return biases + min(static_cast<uint32_t>(choice.expert), matrix.count - 1U) * matrix.rows;
-}
-
-// Here the row is a pair.
-__global__ void __launch_bounds__(kThreads) AddUpBiases(ExpertsUpOp op) {
-  LetNextStart();
-  AwaitPrevious();
-  const size_t at = static_cast<size_t>(blockIdx.x) * op.gate.rows;
-  const ExpertChoice choice = op.choices[blockIdx.x];
-  for (int col = op.gate.first_row + FirstColumn(); col < min(op.gate.rows, op.gate.end_row);
-       col += kThreads) {
-    if (op.gate_bias != nullptr) op.gate_out[at + col] += BiasOf(op.gate_bias, op.gate, choice)[col];
-    if (op.up_bias != nullptr) op.up_out[at + col] += BiasOf(op.up_bias, op.up, choice)[col];
-  }
-}
-
-__global__ void __launch_bounds__(kThreads) AddDownBiases(ExpertsDownOp op) {
-  LetNextStart();
-  AwaitPrevious();
-  float* out = op.out + static_cast<size_t>(blockIdx.x) * op.down.rows;
-  const ExpertChoice* choices = op.choices + blockIdx.x * op.used;
-  for (int col = op.down.first_row + FirstColumn(); col < min(op.down.rows, op.down.end_row);
-       col += kThreads) {
-    float sum = op.accumulate ? out[col] : 0;
-    for (int slot = 0; slot < op.used; ++slot)
-      sum = fmaf(choices[slot].weight, BiasOf(op.bias, op.down, choices[slot])[col], sum);
-    out[col] = sum;
-  }
-}
-
 }  // namespace
 
 void LaunchNorm(Queue& queue, const NormOp& op, const Step& step) {
@@ -80,14 +76,6 @@ void LaunchNorm(Queue& queue, const NormOp& op, const Step& step) {
 void LaunchCap(Queue& queue, const ProjectOp::Target& target, int rows, float cap) {
   if (const int cols = target.matrix.rows_in_range(); cols > 0)
     Launch(queue, Cap, {dim3(rows, CeilDiv(cols, kThreads)), kThreads}, target, cap);
-}
-
-void LaunchBiases(Queue& queue, const ExpertsUpOp& op, int rows) {
-  Launch(queue, AddUpBiases, {rows * op.used, kThreads}, op);
-}
-
-void LaunchBiases(Queue& queue, const ExpertsDownOp& op, int rows) {
-  Launch(queue, AddDownBiases, {rows, kThreads}, op);
 }
 
 }  // namespace tandem::cuda

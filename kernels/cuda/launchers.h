@@ -119,10 +119,6 @@ void LaunchAdjust(Queue& queue, const RowAdjustment& change, int rows, int width
 void LaunchAddSplits(Queue& queue, const TileProduct& product, int splits);
 void LaunchMix(Queue& queue, const ExpertsDownOp& op, const Step& step, const ExpertsDownScratch& scratch);
 
-// After the matvec of the experts' up; and before their down, which then adds to `out`.
-void LaunchBiases(Queue& queue, const ExpertsUpOp& op, int rows);
-void LaunchBiases(Queue& queue, const ExpertsDownOp& op, int rows);
-
 void LaunchCap(Queue& queue, const ProjectOp::Target& target, int rows, float cap);
 void LaunchNorm(Queue& queue, const NormOp& op, const Step& step);
 void LaunchAttention(Queue& queue, const AttentionOp& op, const Step& step);

@@ -92,11 +92,9 @@ class Workload {
     }
     AddMatVec(1, op.input.kind, CeilDiv(cols, kSlabCols), factors);
     kernels.back().instructions += Blocks(step_.rows) * 2 * kChoose;
-    if (op.gate_bias != nullptr) AddElementWise(6.0 * op.used * op.gate.rows);
   }
 
   void Add(const ExpertsDownOp& op) {
-    if (op.bias != nullptr) AddElementWise((op.used + 2.0) * op.down.rows);
     const std::vector<Factor> factors = {{op.down, op.used}, {op.shared_down}};
     if (const Method method = MethodFor(arithmetic_, op, step_.rows); method != Method::kMatVec) {
       AddElementWise(3.0 * (op.used * op.down.cols + op.shared_down.cols));

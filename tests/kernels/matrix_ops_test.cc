@@ -61,13 +61,23 @@ struct ExpertsCase {
   int routed_width;
   int shared_width;
   DType types[4];  // Of gate, up, shared gate and shared up; down takes the second and fourth.
+  bool biases = false;
 };
 
 std::string NameOf(const ExpertsCase& c, const Batch& batch) {
   std::string types;
   for (const DType type : c.types) types += " " + std::string(InfoOf(type).name);
-  return absl::StrFormat("%d of %d, hidden %d, widths %d+%d,%s, %s", c.used, c.experts, c.hidden,
-                         c.routed_width, c.shared_width, types, batch.Name());
+  return absl::StrFormat("%d of %d, hidden %d, widths %d+%d,%s%s, %s", c.used, c.experts, c.hidden,
+                         c.routed_width, c.shared_width, types, c.biases ? " +biases" : "", batch.Name());
+}
+
+// `biases` is [experts][width], or empty.
+void AddBias(const Floats& biases, size_t expert, size_t width, double factor, Expected& want, size_t at) {
+  for (size_t i = 0; i < width && !biases.empty(); ++i) {
+    const double term = factor * biases[expert * width + i];
+    want.values[at + i] += term;
+    want.tolerances[at + i] += 2e-6 * std::abs(term);
+  }
 }
 
 // One expert is chosen by nearly every row. In a third of the rows logits are whole numbers, which tie, and
@@ -109,11 +119,8 @@ class MatrixOpTest : public OpTest {
       op.targets[op.target_count++] = {Load(*weights), Constant(bias),
                                        c.accumulate ? Variable(before) : Poisoned(count)};
       Expected& want = wants.emplace_back(before);
-      for (size_t i = 0; i < count && !bias.empty(); ++i) {
-        want.values[i] += bias[i % width];
-        want.tolerances[i] += 2e-6 * std::abs(bias[i % width]);
-      }
       for (size_t row = 0; row < batch.size(); ++row) {
+        AddBias(bias, 0, width, 1, want, row * width);
         naive::AddProduct(*weights, 0, input.Row(row, cols), 1, fast(), want, row * width);
       }
     }
@@ -143,11 +150,14 @@ class MatrixOpTest : public OpTest {
       const Weights& weights = RandomWeights(c.types[i], width, c.hidden, routed ? c.experts : 1, i);
       *matrices[i] = Load(weights);
       *outs[i] = Poisoned(rows * slots * width);
+      const Floats biases = random().Bell(routed && c.biases ? c.experts * width : 0);
+      if (routed) (i == 0 ? op.gate_bias : op.up_bias) = Constant(biases);
       Expected& want = wants.emplace_back(rows * slots * width);
       for (size_t row = 0; row < rows; ++row) {
         const naive::Doubles x = input.Row(row, c.hidden);
         for (size_t at = row * slots; at < (row + 1) * slots; ++at) {
           naive::AddProduct(weights, routed ? choices[at].expert : 0, x, 1, fast(), want, at * width);
+          AddBias(biases, choices[at].expert, width, 1, want, at * width);
         }
       }
     }
@@ -177,7 +187,9 @@ class MatrixOpTest : public OpTest {
     const HostInput shared(random(), Input::kSwiGlu, rows, c.shared_width);
     const Floats shared_logits = random().Bell(c.shared_width > 0 ? rows : 0);
     const Floats before = accumulate ? random().Bell(rows * c.hidden) : Floats(rows * c.hidden);
+    const Floats biases = random().Bell(c.biases ? c.experts * c.hidden : 0);
     ExpertsDownOp op;
+    op.bias = Constant(biases);
     op.choices = Constant(choices);
     op.used = c.used;
     op.down = Load(down);
@@ -195,6 +207,7 @@ class MatrixOpTest : public OpTest {
     for (size_t i = 0; i < choices.size(); ++i) {
       naive::AddProduct(down, choices[i].expert, routed.Row(i, c.routed_width), choices[i].weight, fast(),
                         want, i / c.used * c.hidden);
+      AddBias(biases, choices[i].expert, c.hidden, choices[i].weight, want, i / c.used * c.hidden);
     }
     for (size_t row = 0; row < shared_logits.size(); ++row) {
       naive::AddProduct(shared_down, 0, shared.Row(row, c.shared_width), naive::Sigmoid(shared_logits[row]),
@@ -306,7 +319,8 @@ TEST_P(MatrixOpTest, ProjectHugeAndTinyInputsSideBySide) {
 std::vector<ExpertsCase> EveryType(int hidden, int routed_width, int shared_width) {
   std::vector<ExpertsCase> cases;
   for (size_t first = 0; first < std::size(kDTypes); ++first) {
-    ExpertsCase& c = cases.emplace_back(ExpertsCase{16, 4, hidden, routed_width, shared_width, {}});
+    ExpertsCase& c =
+        cases.emplace_back(ExpertsCase{16, 4, hidden, routed_width, shared_width, {}, first % 3 == 1});
     for (size_t i = 0; i < 4; ++i) c.types[i] = kDTypes[(first + 2 * i) % std::size(kDTypes)].type;
   }
   return cases;
@@ -318,7 +332,7 @@ constexpr DType kQ8 = DType::kQ8_0;
 TEST_P(MatrixOpTest, ExpertsUp) {
   std::vector<ExpertsCase> cases = EveryType(256, 20, 35);
   cases.push_back({256, 8, 512, 16, 16, {kQ3, kQ3, kQ3, kQ3}});
-  cases.push_back({16, 4, 96, 64, 0, {kQ8, kQ8, kQ8, kQ8}});
+  cases.push_back({16, 4, 96, 64, 0, {kQ8, kQ8, kQ8, kQ8}, /*biases=*/true});
   cases.push_back({16, 4, 256, 0, 32, {kQ3, kQ3, kQ8, kQ3}});
   cases.push_back({6, 6, 256, 0, 0, {kQ3, kQ3, kQ3, kQ3}});
   for (const int experts : {17, 260, 1024}) cases.push_back({experts, 16, 32, 2, 0, {kQ8, kQ8, kQ8, kQ8}});
@@ -330,7 +344,7 @@ TEST_P(MatrixOpTest, ExpertsUp) {
 TEST_P(MatrixOpTest, ExpertsDown) {
   std::vector<ExpertsCase> cases = EveryType(27, 256, 512);
   cases.push_back({256, 8, 32, 512, 512, {kQ3, kQ3, kQ3, kQ3}});
-  cases.push_back({16, 4, 100, 96, 0, {kQ8, kQ8, kQ8, kQ8}});
+  cases.push_back({16, 9, 100, 96, 0, {kQ8, kQ8, kQ8, kQ8}, /*biases=*/true});
   cases.push_back({16, 4, 100, 0, 64, {kQ3, kQ3, kQ8, kQ8}});
   cases.push_back({16, 4, 100, 0, 0, {kQ3, kQ3, kQ3, kQ3}});
   cases.push_back({6, 1, 33, 21, 10, {kQ3, DType::kF32, kQ3, DType::kF16}});

@@ -1,4 +1,4 @@
-// CandidatesOp, ClearOp and a backend's memory.
+// CandidatesOp, NormOp, ClearOp and a backend's memory.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -171,6 +171,34 @@ TEST_P(SmallOpTest, AMaskKeepsItsRowsOtherTokensOutOfTheCandidates) {
           Fault(own, width, std::min<int>(kWanted, allowed), op.candidates + row * width, op.counts[row]);
       if (!fault.empty() || op.counts[row] > allowed)
         Fail(absl::StrFormat("row %d lists %d: %s", row, op.counts[row], fault));
+    }
+  }
+}
+
+TEST_P(SmallOpTest, NormAtEveryWidthAndInPlace) {
+  constexpr int kRows = 3;
+  for (const int width : {5, 1024, 2816, 6144, 6657, 9000}) {
+    for (const bool adds : {false, true}) {
+      BeginCase(absl::StrFormat("%d columns%s", width, adds ? ", added and scaled" : ""));
+      const size_t count = size_t{kRows} * width;
+      const Floats x = random().Bell(count, 5);
+      const Floats weight = random().Bell(width);
+      const Floats before = adds ? random().Bell(count) : Floats(count);
+      NormOp op = {Constant(x), width, Constant(weight), 0.01F};
+      op.out = adds ? Variable(before) : Poisoned(count);
+      if (adds) {
+        op.addend = op.out;
+        op.addend_pitch = width;
+        op.scale = Constant(Floats{0.75F});
+      }
+      Execute(op, Batch::Prefill(kRows));
+      naive::Doubles want;
+      for (size_t row = 0; row < kRows; ++row) {
+        for (const double normed :
+             naive::InputRow({Input::kRmsNorm, x.data(), nullptr, weight.data(), op.eps}, row, width))
+          want.push_back((adds ? 0.75 : 1) * (before[want.size()] + normed));
+      }
+      Expect("out", op.out, naive::Expected(want, 2e-6));
     }
   }
 }

@@ -220,4 +220,9 @@ TANDEM_DEVICE float4 LoadFour(const float* row, int col, int cols) {
   return cols % 4 == 0 ? LoadAligned(row, col, cols) : LoadSingly(row, col, cols);
 }
 
+// One of [experts][rows]. A failed exchange may have left anything as the expert.
+TANDEM_DEVICE float ExpertsBias(const float* biases, int experts, int rows, int expert, int row) {
+  return __ldg(biases + min(static_cast<uint32_t>(expert), experts - 1U) * rows + row);
+}
+
 }  // namespace tandem::cuda

@@ -67,6 +67,12 @@ __global__ void __launch_bounds__(kThreads)
       values[i] = __ldcg(routed + pair * width + col);
     }
 #pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (op.bias == nullptr || first + i >= used) break;
+      const int expert = __ldca(&op.choices[row * used + first + i].expert);
+      values[i] += ExpertsBias(op.bias, op.down.count, width, expert, col);
+    }
+#pragma unroll
     for (int i = 0; i < kAtOnce; ++i) sum = fmaf(weights[i], values[i], sum);
   }
   op.out[row * width + col] = addend + fmaf(Sigmoid(shared_logit), shared_value, sum);

@@ -65,7 +65,7 @@ void Stack(const Queue& queue, Job& job, const Matrix& matrix, int used, const f
   Team* team = job.team_count > 0 ? &job.teams[job.team_count - 1] : nullptr;
   Part& part = job.parts[job.part_count++] = PartFor(matrix, used, out);
   part.bias = bias;
-  job.has_bias |= bias != nullptr;
+  (used > 0 ? job.has_experts_bias : job.has_bias) |= bias != nullptr;
   part.first_tile = matrix.first_row / TileRows(matrix.type);
   part.span = CeilDiv(matrix.rows_in_range(), TileRows(matrix.type));
   part.first = team != nullptr ? team->first_tile + team->tiles : 0;
@@ -228,13 +228,12 @@ void LaunchMatVec(Queue& queue, const ExpertsUpOp& op, const Step& step) {
   job.experts = op.gate.count;
   job.used = op.used;
   job.choices = op.choices;
-  Stack(queue, job, op.gate, op.used, nullptr, op.gate_out);
-  Stack(queue, job, op.up, op.used, nullptr, op.up_out);
+  Stack(queue, job, op.gate, op.used, op.gate_bias, op.gate_out);
+  Stack(queue, job, op.up, op.used, op.up_bias, op.up_out);
   Stack(queue, job, op.shared_gate, 0, nullptr, op.shared_gate_out);
   Stack(queue, job, op.shared_up, 0, nullptr, op.shared_up_out);
   if (job.part_count == 0) LaunchChoose(queue, Routing::Of(op, step.rows), step.times);
   LaunchJob(queue, job, 0, job.parts[0].slabs);
-  if (op.gate_bias != nullptr || op.up_bias != nullptr) LaunchBiases(queue, op, step.rows);
 }
 
 // The chosen experts' matrices and the shared one lie side by side, as one wide matrix.
@@ -253,6 +252,8 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
   routed.span = routed.slabs;
   routed.x = op.up;
   routed.gate = op.gate;
+  routed.bias = op.bias;
+  job.has_experts_bias = op.bias != nullptr && routed.slabs > 0;
   shared.span = shared.slabs;
   shared.first = routed.copies * routed.slabs;
   shared.x = op.shared_up;
@@ -271,6 +272,7 @@ void LaunchMatVec(Queue& queue, const ExpertsDownOp& op, const Step& step, const
     std::swap(job.begin_times, job.end_times);
     job.barrier = op.barrier;
     job.accumulate = true;
+    job.has_experts_bias = false;
     launch(op.shared_down.type, shared.first, shared.slabs);
   } else {
     launch(routed.slabs > 0 ? op.down.type : op.shared_down.type, 0, shared.first + shared.slabs);

@@ -19,10 +19,10 @@ struct Part {
   size_t expert_bytes;  // 0 unless routed.
   int rows, cols, slabs;
   int experts, copies;
-  int first_tile;  // Of the rows to compute.
-  int span;        // Tiles of one copy; its slabs, if parts lie side by side.
-  int first;       // Where it starts, in the same unit.
-  const float* bias;
+  int first_tile;     // Of the rows to compute.
+  int span;           // Tiles of one copy; its slabs, if parts lie side by side.
+  int first;          // Where it starts, in the same unit.
+  const float* bias;  // If routed, for each expert.
   float* out;
   const float* x;  // If parts lie side by side, each has an input of its own.
   const float* gate;
@@ -45,7 +45,7 @@ struct Team {
 struct Job {
   // Parts are stacked, each making its own rows from one input, or lie side by side and are summed.
   bool side_by_side;
-  bool accumulate, has_bias;
+  bool accumulate, has_bias, has_experts_bias;
   bool aligned;   // All inputs are a multiple of four long.
   bool early;     // As in Tuning.
   bool overlaps;  // Queue::dependent_launch.

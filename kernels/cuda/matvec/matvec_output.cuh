@@ -49,9 +49,11 @@ class Output {
     };
     Row row = {};
     Ending endings[kGroup] = {};
+    float experts_bias = 0;
     if (round.ends_run) {
       row = Find(block, round.run);
       if (row.present) {
+        if (kGroup == 1 && job.has_experts_bias) experts_bias = BiasOfChoices(block, round.run, row.index);
         const Floats totals = squares();
 #pragma unroll
         for (int i = 0; i < kGroup; ++i)
@@ -66,6 +68,7 @@ class Output {
     if (!row.present) return;
     ForEachInGroup(block, row, [&](int i, float* address) {
       float result = endings[i].Apply(sums_.of[i]);
+      if (kGroup == 1) result += experts_bias;
       if (kGroup == 1 && job.barrier != kNoBarrier)
         result = ExchangeOne(job.mailbox, block.shared.first_tag, job.barrier, row.index, result);
       *address = result;
@@ -115,6 +118,22 @@ class Output {
     const Place place = PlaceOf(block, run);
     const float* bias = place.part->bias;
     return bias != nullptr ? bias[(place.offset << block.team.tile_shift) + OwnRow(block)] : 0;
+  }
+
+  // It comes last, since it has to wait for the choices.
+  static TANDEM_DEVICE float BiasOfChoices(const Block& block, int run, int row) {
+    const auto of = [&](const Part& part, int slot) {
+      return ExpertsBias(part.bias, part.experts, part.rows, block.shared.chosen[slot], row);
+    };
+    if (!block.job.side_by_side) {
+      const Place place = PlaceOf(block, run);
+      return place.part->bias != nullptr ? of(*place.part, place.copy) : 0;
+    }
+    float sum = 0;
+#pragma unroll 4
+    for (int slot = 0; slot < block.job.used; ++slot)
+      sum = fmaf(__ldca(&block.Choices()[slot].weight), of(block.job.parts[0], slot), sum);
+    return sum;
   }
 
   Floats addends_;
