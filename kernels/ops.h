@@ -198,6 +198,10 @@ struct AttentionOp {
   bool norms_values = false;     // Each head of v gets an RMS norm without weights.
   const float* sinks = nullptr;  // Optional: [heads], a score that joins the softmax and has no value.
 
+  // If the period is above 0, queries are multiplied by 1 + query_growth * ln(1 + floor(position / period)).
+  float query_growth = 0;
+  int growth_period = 0;
+
   constexpr size_t page_head_bytes() const { return RowBytes(cache_type, head_dim) * kPageTokens; }
 };
 

@@ -67,6 +67,8 @@ struct Attention {
   float score_scale = 0;
   bool norms_values = false;
   WeightId sinks = kAbsent;
+  float query_growth = 0;
+  int growth_period = 0;
 
   WeightId out_bias = kAbsent;
   // An earlier layer, whose keys and values serve this one too. It lends its `heads`, `k`, `v` and `k_norm`.

@@ -142,7 +142,9 @@ class Attention {
         partners[pair * stride] = a * sines[pair] + b * cosines[pair];
       }
     };
-    const float scale = op_.score_scale > 0 ? op_.score_scale : 1 / std::sqrt(static_cast<float>(dim));
+    float scale = op_.score_scale > 0 ? op_.score_scale : 1 / std::sqrt(static_cast<float>(dim));
+    const int periods = op_.growth_period > 0 ? info.position / op_.growth_period : 0;
+    scale *= 1 + op_.query_growth * std::log1p(static_cast<float>(periods));
     for (int head = 0; head < op_.heads; ++head) {
       float* query = queries_ + QueryIndex(row, head) * width_;
       prepare(RawQuery(QueryIndex(row, head)), op_.q_norm, query);

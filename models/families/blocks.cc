@@ -189,6 +189,12 @@ Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const
   if (style.unscaled_scores) attention.score_scale = 1;
   attention.gated = style.gated;
   attention.rope = rope;
+  attention.query_growth = static_cast<float>(builder.Real("attention.temperature_scale", 0));
+  if (attention.query_growth != 0) {
+    constexpr int kLongest = 1 << 30;
+    attention.growth_period = builder.Count("rope.scaling.original_context_length", kLongest,
+                                            builder.Count("context_length", kLongest));
+  }
 
   const int dim = attention.head_dim;
   if (!style.scales_scores)

@@ -33,13 +33,6 @@ void RefuseWhatIsNotImplemented(SpecBuilder& builder, const Family& family) {
   const int window = builder.CountOrZero("attention.sliding_window", kLongest);
   if (window > 0 && !family.Follows("attention.sliding_window"))
     builder.LimitContext(window, "its sliding window (attention.sliding_window)");
-  // Queries are multiplied by 1 + scale * ln(1 + floor(position / length)).
-  if (builder.Real("attention.temperature_scale", 0) != 0) {
-    const int length = builder.Count("rope.scaling.original_context_length", kLongest,
-                                     builder.Count("context_length", kLongest));
-    builder.LimitContext(length,
-                         "the growth of its queries at later positions (attention.temperature_scale)");
-  }
 }
 
 void RefuseWhatIsNotImplemented(ConfigTranslator& json) {

@@ -275,9 +275,9 @@ class Lowering {
   bool HasShare(const Mlp& mlp) const { return !ShardOf(mlp.down).empty(); }
   bool HasShare(const Moe& moe) const { return HasShare(moe.experts) || HasShare(moe.shared); }
 
-  // Leaves the group's whole sum in `sum`.
+  // Leaves this die's part of a block's sum in `sum`.
   template <typename Block>
-  void AddSum(const Block& block, WeightId norm, float* sum) {
+  void AddPart(const Block& block, WeightId norm, float* sum) {
     const size_t kept = work_.used();
     sum_ = sum;
     norm_ = norm;
@@ -286,17 +286,30 @@ class Lowering {
     } else if (!keeps_residual()) {
       Emit(OpKind::kClear, ClearOp{sum, spec_.width});
     }
-    if (placement_.group_size() > 1 && !in_mtp())
-      Append(OpKind::kAllReduce, AllReduceOp{sum, spec_.width, program_.all_reduces++});
     work_.Rewind(kept);
   }
 
+  void AddAllReduce(float* sum) {
+    if (placement_.group_size() > 1 && !in_mtp())
+      Append(OpKind::kAllReduce, AllReduceOp{sum, spec_.width, program_.all_reduces++});
+  }
+
+  // Leaves the group's whole sum there.
+  template <typename Block>
+  void AddSum(const Block& block, WeightId norm, float* sum) {
+    AddPart(block, norm, sum);
+    AddAllReduce(sum);
+  }
+
+  // Dies wait for each other only after both blocks, so that their shares of the two can even out.
   void AddSum(const DenseAndMoe& both, WeightId norm, float* sum) {
-    float* part = Activations(spec_.width);
-    AddSum(both.dense, norm, part);
-    AddNorm(part, both.dense_out_norm, nullptr, sum);
-    AddSum(both.moe, both.moe_norm, part);
-    AddNorm(part, both.moe_out_norm, sum, sum);
+    float* dense = Activations(spec_.width);
+    float* experts = Activations(spec_.width);
+    AddPart(both.dense, norm, dense);
+    AddSum(both.moe, both.moe_norm, experts);
+    AddAllReduce(dense);
+    AddNorm(dense, both.dense_out_norm, nullptr, sum);
+    AddNorm(experts, both.moe_out_norm, sum, sum);
   }
 
   void AddNorm(const float* x, WeightId norm, const float* addend, float* out, WeightId scale = kAbsent) {
@@ -361,6 +374,8 @@ class Lowering {
     op.window = attention.window;
     op.score_scale = attention.score_scale;
     op.norms_values = attention.norms_values;
+    op.query_growth = attention.query_growth;
+    op.growth_period = attention.growth_period;
     SharedKv unshared;
     const bool projects_kv = attention.kv_source == kAbsent;
     const auto found = shared_kv_.find(projects_kv ? layer_ : attention.kv_source);

@@ -81,6 +81,26 @@ std::vector<int> ApportionSlabs(int steps, int steps_per_slab, const std::vector
   return shares;
 }
 
+// For the axis of each dense block that runs beside experts, those.
+std::map<AxisId, const Moe*> ExpertsBeside(const ModelSpec& spec) {
+  std::map<AxisId, const Moe*> beside;
+  for (const Layer& layer : spec.layers) {
+    if (const auto* both = std::get_if<DenseAndMoe>(&layer.ffn))
+      beside[spec.weights[both->dense.down].cols.axis] = &both->moe;
+  }
+  return beside;
+}
+
+// Weights for the shares of a dense block's channels, which make up for uneven `cuts` of the experts'
+// channels.
+std::vector<double> EvenOut(std::vector<double> weights, int channels, const std::vector<int>& cuts,
+                            int used) {
+  const double each = (channels + used * cuts.back()) / std::accumulate(weights.begin(), weights.end(), 0.0);
+  for (size_t rank = 0; rank < weights.size(); ++rank)
+    weights[rank] = std::max(0.0, each * weights[rank] - used * (cuts[rank + 1] - cuts[rank]));
+  return weights;
+}
+
 int Total(const std::vector<Range>& runs) {
   return std::accumulate(runs.begin(), runs.end(), 0, [](int sum, Range run) { return sum + run.size(); });
 }
@@ -96,10 +116,15 @@ Placement::Placement(const ModelSpec& spec, Arrangement arrangement) : arrangeme
 
   // What a die is owed from rounding carries over to the same axis of the next layer, which evens out memory.
   std::map<std::pair<int, std::string>, std::vector<double>> owed_by_axis;
-  for (size_t id = 0; id < spec.axes.size(); ++id) {
+  const std::map<AxisId, const Moe*> beside = ExpertsBeside(spec);
+  std::vector<AxisId> order(spec.axes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_partition(order.begin(), order.end(), [&](AxisId id) { return beside.count(id) == 0; });
+  cuts_.resize(spec.axes.size());
+  for (const AxisId id : order) {
     const Axis& axis = spec.axes[id];
     if (axis.layer == static_cast<int>(spec.layers.size())) {
-      cuts_.emplace_back(1, axis.units);
+      cuts_[id] = {axis.units};
       continue;
     }
     const int stage = axis.layer == kAbsent ? stages() - 1 : stage_of_layer[axis.layer];
@@ -109,12 +134,16 @@ Placement::Placement(const ModelSpec& spec, Arrangement arrangement) : arrangeme
     if (!arrangement_.die_weights.empty()) {
       std::copy_n(&arrangement_.die_weights[static_cast<size_t>(stage) * ranks], ranks, weights.begin());
     }
+    if (const auto found = beside.find(id); found != beside.end()) {
+      const Moe& moe = *found->second;
+      weights = EvenOut(weights, axis.units, cuts_[spec.weights[moe.experts.down].cols.axis], moe.used);
+    }
     const int steps = CeilDiv(axis.units, step);
     std::vector<double>& owed = owed_by_axis[{stage, axis.name}];
     const std::vector<int> shares = are_columns[id] && WastesSlabs(axis.units, step, weights)
                                         ? ApportionSlabs(steps, cuda::kSlabCols / step, weights, owed)
                                         : Apportion(steps, weights, owed);
-    std::vector<int>& cuts = cuts_.emplace_back(1, 0);
+    std::vector<int>& cuts = cuts_[id] = {0};
     for (const int share : shares) cuts.push_back(std::min(axis.units, cuts.back() + share * step));
   }
 }

@@ -102,9 +102,22 @@ def test_ollamas_ministral(tandem: Tandem, tiny_model: TinyModel, tmp_path: Path
     model.keys["tokenizer.ggml.pre"] = "default"
     model.tensors["v.patch_conv.weight"] = np.ones((2, 32), "f4")
     path = model.save(tmp_path / "m")
-    np.testing.assert_array_equal(exact(tandem, path), exact(tandem, usual))
+    ids = random_ids(270)  # Its queries grow from 256 on.
+    np.testing.assert_array_equal(exact(tandem, path, ids=ids), exact(tandem, usual, ids=ids))
     assert tandem.tokenize(path, "aB ab") == tandem.tokenize(usual, "aB ab")
-    assert "--ctx 256 or less" in refusal(tandem, path, "--ctx", 257)
+
+
+def test_ministrals_queries_grow_past_its_original_length(tandem: Tandem, tmp_path: Path, dies: str) -> None:
+    folder, ids = hugging_face.write(tmp_path / "folder", "mistral3"), random_ids(280)
+    expected = hugging_face.logits(folder, ids)
+    tandem("convert", folder, tmp_path / "m.gguf", "--type", "F32")
+    flags = ["--dies", dies, "--math", "exact", "--prefill", 250]
+    for model in [folder, tmp_path / "m.gguf"]:
+        assert np.abs(tandem.logits(model, ids, *flags) - expected).max() <= EXACT_TOLERANCE
+    level = EditedGguf(tmp_path / "m.gguf")
+    del level.keys["mistral3.attention.temperature_scale"]
+    errors = np.abs(tandem.logits(level.save(tmp_path / "level"), ids, *flags) - expected).max(axis=1)
+    assert errors[:128].max() <= EXACT_TOLERANCE < errors[128:].min()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +129,6 @@ def test_ollamas_ministral(tandem: Tandem, tiny_model: TinyModel, tmp_path: Path
             {"sliding_window": 128, "use_sliding_window": True, "max_window_layers": 1},
             "sliding_window",
         ),
-        ("mistral3", {}, "temperature_scale"),
     ],
 )
 def test_a_context_is_exact_up_to_its_limit_and_refused_beyond(

@@ -258,7 +258,9 @@ Doubles Attention(const AttentionOp& op, const std::vector<RowInfo>& rows, Doubl
       const int kv_head = (head + op.group_offset) / op.group_size;
       double* result = &out[(row * op.heads + head) * dim];
       double total = op.sinks != nullptr ? std::exp(static_cast<double>(op.sinks[head])) : 0;
-      const double divisor = op.score_scale > 0 ? 1.0 / op.score_scale : std::sqrt(dim);
+      const int periods = op.growth_period > 0 ? info.position / op.growth_period : 0;
+      const double divisor = (op.score_scale > 0 ? 1.0 / op.score_scale : std::sqrt(dim)) /
+                             (1 + op.query_growth * std::log(1.0 + periods));
       for (int t = op.window > 0 ? std::max(0, info.position + 1 - op.window) : 0; t <= info.position; ++t) {
         const size_t at = slot(kv_head, t);
         const double weight = std::exp(Dot(query.data(), &keys[at], dim) / divisor);

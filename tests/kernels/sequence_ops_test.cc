@@ -190,6 +190,8 @@ class SequenceOpTest : public OpTest {
     op.window = c.window;
     op.score_scale = c.window > 0 ? 0.07F : 0;
     op.norms_values = c.window > 0 && c.norms;
+    op.query_growth = c.adjacent ? 0.05F : 0;
+    op.growth_period = c.adjacent ? 37 : 0;
     op.cache_type = cache_type;
     op.table_pitch = CeilDiv(context, kPageTokens);
     return op;

@@ -112,6 +112,22 @@ TEST(PlacementTest, SharesCoverEachWeightOnceAndEndOnBlockEdges) {
   }
 }
 
+TEST(PlacementTest, ADenseBlockMakesUpForUnevenSharesOfTheExpertsBesideIt) {
+  ModelSpec spec;
+  spec.axes = {{"ffn", 2112, 32, 0}, {"ffn_exps", 704, 32, 0}};
+  for (const AxisId axis : {0, 1})
+    spec.weights.push_back({{}, {kAbsent, 2816}, {axis, 1}, /*is_matrix=*/true});
+  DenseAndMoe both;
+  both.dense.down = 0;
+  both.moe.experts.down = 1;
+  both.moe.used = 8;
+  spec.layers.emplace_back().ffn = both;
+  const Placement placement(spec, {2, {1}, {}, {}});
+  const auto channels = [&](int axis, int die) { return placement.Share(axis, die).size(); };
+  EXPECT_THAT((std::vector{channels(1, 0), channels(1, 1)}), ElementsAre(448, 256));
+  EXPECT_THAT((std::vector{channels(0, 0), channels(0, 1)}), ElementsAre(256, 1856));
+}
+
 TEST(PlacementTest, OverManyLayersSharesFollowTheWeights) {
   const ModelSpec& spec = FullSize();
   std::mt19937 random(2);

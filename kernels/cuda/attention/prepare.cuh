@@ -45,6 +45,9 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp) Prepare(Problem problem)
     const int pair = i * kWarp + LaneId();
     turns[i] = pair < op.rope_pairs ? Turn(info.position, __ldg(op.rope_frequencies + pair)) : float2{};
   }
+  float growth = 1;
+  if (op.growth_period > 0)
+    growth += op.query_growth * __logf(static_cast<float>(1 + info.position / op.growth_period));
   AwaitPrevious();
   NoteBegin(problem.times);
 
@@ -82,7 +85,7 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp) Prepare(Problem problem)
   for (int i = 0; i < kPerLane; ++i) inputs[i] = x[i * kWarp + LaneId()] * scale;
   if (is_query) {
     float to_score = (op.score_scale > 0 ? op.score_scale : rsqrtf(static_cast<float>(dims))) *
-                     static_cast<float>(M_LOG2E);
+                     static_cast<float>(M_LOG2E) * growth;
     if (problem.halves) {
       float largest = 0;
 #pragma unroll
