@@ -11,18 +11,20 @@ namespace {
 
 constexpr std::string_view kTagSpace = " \t\r\n";
 
-// A closing tag, whole or not, that ends a value in which nothing opens it. A bare <parameter> is one too.
+// A closing tag, whole or not, that ends a value in which nothing opens it. A bare <parameter> is one too,
+// as is the opening tag of the value's own `key`.
 struct LooseCloser {
   size_t begin;
   std::string_view name;
 };
 
-std::optional<LooseCloser> LooseCloserOf(std::string_view value) {
+std::optional<LooseCloser> LooseCloserOf(std::string_view value, std::string_view key) {
   value = value.substr(0, value.find_last_not_of(kTagSpace) + 1);
   const size_t begin = value.rfind('<');
   if (begin == std::string_view::npos) return std::nullopt;
   ReplyCursor tag(value.substr(begin), ReplyEnd::kCut);
-  if (!tag.Takes("</") && !(tag.Takes("<") && tag.Sees("parameter>"))) return std::nullopt;
+  const bool is_repeated = value.substr(begin) == std::string(kParameterTag).append(key).append(">");
+  if (!tag.Takes("</") && !(tag.Takes("<") && (is_repeated || tag.Sees("parameter>")))) return std::nullopt;
   const std::string_view name = tag.TakeUntil(" \r\n=>");
   tag.TakeUntil("\n>");
   tag.Takes(">");
@@ -36,12 +38,12 @@ std::optional<LooseCloser> LooseCloserOf(std::string_view value) {
 
 // A value that lacks </parameter>, without what the model wrote in its place. Nothing if that may be text.
 std::optional<std::string_view> WithoutWrongCloser(std::string_view value, std::string_view key) {
-  const std::optional<LooseCloser> closer = LooseCloserOf(value);
+  const std::optional<LooseCloser> closer = LooseCloserOf(value, key);
   if (!closer) return value;
   value = value.substr(0, closer->begin);
   const bool is_markup =
       closer->name == key || closer->name == "function" || closer->name.substr(0, 5) == "param";
-  return is_markup && !LooseCloserOf(value) ? std::optional(value) : std::nullopt;
+  return is_markup && !LooseCloserOf(value, key) ? std::optional(value) : std::nullopt;
 }
 
 // The line break that follows a value's opening tag, if any, shows which kind the call has.
@@ -66,6 +68,17 @@ struct TaggedValues {
     return std::all_of(wanted.begin(), wanted.end(), [&](const auto& key) { return values.count(key) != 0; });
   }
 };
+
+// Whether a line of `value` is the opening tag of a missing argument, without its '<'.
+bool HidesArgument(std::string_view value, const TaggedValues& found, const ValueSchema& schema) {
+  constexpr std::string_view kLine = "\nparameter=";
+  for (size_t at = value.find(kLine); at != std::string_view::npos; at = value.find(kLine, at + 1)) {
+    ReplyCursor line(value.substr(at + kLine.size()), ReplyEnd::kCut);
+    const std::string_view key = line.TakeUntil(">\n");
+    if (line.Sees(">") && schema.Expects(key) && found.values.count(key) == 0) return true;
+  }
+  return false;
+}
 
 // Tags are named by their index.
 class ParameterDivider {
@@ -98,7 +111,7 @@ class ParameterDivider {
       std::optional<size_t> closer;
       for (next = partner == kNoTag ? next : partner; next < tags_.size() && !closer; ++next) {
         if (tags_[next].key) {
-          if (tags_[next].key != key && StartsArgument(next, open, found)) break;
+          if (tags_[next].key == key ? GivesAgain(next, open) : StartsArgument(next, open, found)) break;
           continue;
         }
         const size_t first = next;
@@ -146,6 +159,11 @@ class ParameterDivider {
     return schema_.Expects(key) ? is_placed || EndsLine(tag) : is_placed && !TouchesNext(tag);
   }
 
+  // Likewise for a tag with the same key as `open`.
+  bool GivesAgain(size_t tag, size_t open) const {
+    return partners_[open] == kNoTag && StartsLine(tag) && EndsLine(tag) && !TouchesNext(tag);
+  }
+
   // Which of a run of closing tags ends the value of `open`. Those before it are text, and the rest doubles.
   size_t OwnCloser(size_t open, size_t first, size_t last) const {
     const auto is_text = [&](size_t tag) {
@@ -174,7 +192,10 @@ std::optional<std::string> TaggedArguments(const FunctionBody& body, const Value
     if (const auto flat = divider.Divide(/*nest=*/false); flat && flat->Has(required)) found = flat;
   }
   ValueSchema fitting = schema;
-  for (const auto& [key, value] : found->values) fitting = fitting.Given(key, value);
+  for (const auto& [key, value] : found->values) {
+    if (HidesArgument(value, *found, schema)) return std::nullopt;
+    fitting = fitting.Given(key, value);
+  }
   // Or its opening tag may have been dropped.
   if (found->has_stray_closer && !(found->Has(schema.Required()) && fitting.NamesOnly(found->keys)))
     return std::nullopt;

@@ -19,6 +19,9 @@
 namespace tandem {
 namespace {
 
+// </parameter> and the next <parameter=, run together.
+constexpr std::string_view kFusedTag = "</parameter=";
+
 // Reads <function=NAME> or <parameter=NAME>, also as <parameter name="NAME">, or with a line's end for '>'.
 std::optional<std::string_view> TakeNamedTag(ReplyCursor& text, std::string_view tag) {
   const size_t start = text.at();
@@ -51,15 +54,29 @@ class FunctionScanner {
     if (!EndsAtLeast(text_, end_->needs)) return std::nullopt;
     tags_.resize(end_->tags);
     text_.Seek(end_->after);
+    if (const std::optional<InnerFunction>& next = end_->next; next && tools_ != nullptr) {
+      if (tools_->count(next->name) == 0) return std::nullopt;
+      tags_.resize(next->tags);
+      text_.Seek(end_->values_end = next->begin);
+    }
     return FunctionBody{text_.Since(0).substr(0, end_->values_end), std::move(tags_)};
   }
 
  private:
+  // One that starts a line of a value. It is the next call, unless that value turns out to be closed.
+  struct InnerFunction {
+    std::string_view name;
+    size_t begin;
+    size_t tags;  // How many came before it.
+    size_t open_parameters;
+  };
+
   struct End {
     size_t tags;
     size_t values_end;
     size_t after;
     ReplyEnd needs;
+    std::optional<InnerFunction> next;  // If set, the rest describes the end of that one.
   };
 
   // A call that a value quotes.
@@ -83,6 +100,10 @@ class FunctionScanner {
       tags_.push_back({begin, text_.at(), key});
       ++open_parameters_;
       if (tags_.size() == 1) has_lines_ = text_.Sees("\n") || text_.Sees("\r\n");
+    } else if (const auto fused = TakeNamedTag(text_, kFusedTag)) {
+      const size_t end = text_.at();
+      text_.TakeSpace();  // Without a value, it is only a misspelt closing tag.
+      if (!text_.Sees(kParameterTag) && !text_.Sees("</")) tags_.push_back({begin, end, fused});
     } else if (text_.Sees(kParameterEndTag) || text_.Sees(kFunctionEndTag) || text_.Sees(kCallEndTag)) {
       ReadClosingTags();
     } else {
@@ -91,12 +112,21 @@ class FunctionScanner {
       const auto name = TakeNamedTag(text_, kFunctionTag);
       if (name && end_ && (tools_ == nullptr || tools_->count(*name) != 0)) return false;
       text_.TakeSpace();
-      if (name && (text_.Sees(kParameterTag) || text_.Sees(kFunctionEndTag)))
+      if (name && (text_.Sees(kParameterTag) || text_.Sees(kFunctionEndTag))) {
+        if (!is_wrapped && !inner_ && quotes_.empty() && StartsLaterLineOfValue(begin))
+          inner_ = InnerFunction{*name, begin, tags_.size(), open_parameters_};
         quotes_.push_back({tags_.size(), is_wrapped});
+      }
       has_openers_ |= is_wrapped || name;
       if (text_.at() == begin) text_.Next();
     }
     return true;
+  }
+
+  bool StartsLaterLineOfValue(size_t at) const {
+    const std::string_view before = text_.Since(0).substr(0, at);
+    return tags_.back().key && before.back() == '\n' &&
+           before.find_first_not_of(" \t\r\n", tags_.back().end) != std::string_view::npos;
   }
 
   void TakeOuterClosers(Closers& run) {
@@ -131,6 +161,7 @@ class FunctionScanner {
       tags_.push_back({text_.at() - kParameterEndTag.size(), text_.at(), std::nullopt});
       open_parameters_ -= open_parameters_ > 0 ? 1 : 0;
       run.parameter = true;
+      if (inner_ && (quotes_.empty() || open_parameters_ < inner_->open_parameters)) inner_.reset();
     }
     const size_t values_end = text_.at();
     TakeOuterClosers(run);
@@ -140,7 +171,9 @@ class FunctionScanner {
       if (is_lone() && !(run.function && tags_.size() == quotes_.back().tags))
         return;  // Text within the quote.
       tags_.resize(quotes_.back().tags);
-      return quotes_.pop_back();
+      quotes_.pop_back();
+      if (quotes_.empty() && !text_.Sees(kFunctionTag)) inner_.reset();  // The value goes on.
+      return;
     }
     // Within a line, though the call gives its tags lines of their own, they are likelier to be a value's.
     const std::string_view tags = text_.Since(begin - 1);
@@ -159,7 +192,7 @@ class FunctionScanner {
       if (needs == ReplyEnd::kStopString && !lacks_only_wrapper) needs = ReplyEnd::kEndToken;
     }
     if (end_ && end_->needs == ReplyEnd::kMoreText && !is_balanced) return;  // It is no better.
-    end_ = End{tags_.size(), values_end, text_.at(), *needs};
+    end_ = End{tags_.size(), values_end, text_.at(), *needs, inner_};
     is_over_ = needs == ReplyEnd::kMoreText && is_balanced && !is_lone() && !is_inline;
     quotes_.clear();
   }
@@ -168,6 +201,7 @@ class FunctionScanner {
   const ToolSchemas* tools_;
   std::vector<ParameterTag> tags_;  // Without those of whole quotes.
   std::vector<Quote> quotes_;       // The open ones.
+  std::optional<InnerFunction> inner_;
   size_t open_parameters_ = 0;
   bool has_openers_ = false;  // Of calls or functions, in values.
   bool has_lines_ = false;    // Whether the first parameter's tag ends its line.

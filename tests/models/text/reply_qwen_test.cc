@@ -48,7 +48,7 @@ TEST(ReplyQwenTest, MissingLastTagsAreForgivenOnlyIfTheModelEnds) {
 }
 
 TEST(ReplyQwenTest, ReadsTwoFunctionsInOneCall) {
-  for (const char* between : {"</parameter>\n</function>\n", "</parameter>\n", "</function>\n"}) {
+  for (const char* between : {"</parameter>\n</function>\n", "</parameter>\n", "</function>\n", ""}) {
     EXPECT_EQ(
         Parse(TagCall("<parameter=n>\n1\n" + std::string(between) + "<function=f>\n" + Parameter("n", "2"))),
         R"(||f {"n": 1}|f {"n": 2})");
@@ -56,7 +56,31 @@ TEST(ReplyQwenTest, ReadsTwoFunctionsInOneCall) {
   EXPECT_EQ(Parse(TagCall("</function>\n<function=f>\n", "g")), "||g {}|f {}");
 }
 
+TEST(ReplyQwenTest, AFunctionEndsAValueThatIsNeverClosed) {
+  const std::string open = "<parameter=s>\na\n", made = R"(||f {"s": "a"})";
+  const std::string second = "<function=f>\n" + Parameter("t", "b");
+  EXPECT_EQ(Parse(TagCall(open + second)), made + R"(|f {"t": "b"})");
+  EXPECT_EQ(Parse(TagCall(open + "<function=g>\n")), made + "|g {}");
+  EXPECT_EQ(Parse(TagCall(open + "<function=f>\n<parameter=t>\nb\n<function=g>\n")),
+            made + R"(|f {"t": "b"}|g {})");
+  EXPECT_EQ(Parse(TagCall(open + second + "</function>\n<function=g>\n")), made + R"(|f {"t": "b"}|g {})");
+  EXPECT_EQ(Parse(TagCall(open + second), ChatFormat(true)), made + R"(|f {"t": "b"})");
+  ExpectNoCallIfCut(TagCall(open + second), TagCall(open + second).size());
+  const std::string unknown = TagCall(open + "<function=h>\n" + Parameter("t", "b"));
+  EXPECT_EQ(Parse(unknown), "|" + unknown);
+
+  // The value is closed after all, or goes on after the function.
+  for (const std::string& value : {"a\n" + second + "</function>", "a\n" + second + "more",
+                                   "a\n" + second + "</function>\n</tool_call>\nmore"})
+    EXPECT_EQ(Parse(TagCall(Parameter("s", value))), R"(||f {"s": )" + JsonString(value) + "}");
+  const std::string prose = "a\n" + second + "</function>\nmore";
+  EXPECT_EQ(Parse(TagCall("<parameter=s>\n" + prose + "\n")), R"(||f {"s": )" + JsonString(prose) + "}");
+}
+
 TEST(ReplyQwenTest, ReadsOtherSpellingsOfATag) {
+  for (const char* fused :
+       {"<parameter=s>\na\n</parameter=t>\nb\n</parameter>\n", "<parameter=s>a</parameter=t>b</parameter>"})
+    EXPECT_EQ(Parse(TagCall(fused)), "|" + TwoStrings("a", "b"));
   EXPECT_EQ(Parse(TagCall(Parameter("\"s\"", "a") + "<parameter=t\nb\n</parameter>")),
             "|" + TwoStrings("a", "b"));
   EXPECT_EQ(Parse(TagCall("<parameter name=\"n\">1</parameter>" + Parameter("n", "1"))), R"(||f {"n": 1})");
@@ -158,7 +182,8 @@ TEST(ReplyQwenTest, AnArgumentThatTheSchemaLacksEndsAnOpenValue) {
 }
 
 TEST(ReplyQwenTest, AWrongClosingTagIsNoPartOfAValue) {
-  for (const std::string closer : {"</s>", "</parameter", "</parameter=s>", "<parameter>", "</function>"}) {
+  for (const std::string closer :
+       {"</s>", "</parameter", "</parameter=s>", "<parameter>", "<parameter=s>", "</function>"}) {
     EXPECT_EQ(Parse(TagCall("<parameter=s>\na\n" + closer + "\n" + Parameter("t", "b"))),
               "|" + TwoStrings("a", "b"));
     EXPECT_EQ(Parse(TagCall("<parameter=s>a" + closer + Parameter("t", "b"))), "|" + TwoStrings("a", "b"));
@@ -191,10 +216,12 @@ TEST(ReplyQwenTest, LinesMayEndWithCarriageReturns) {
 }
 
 TEST(ReplyQwenTest, ACallOfUnclearMeaningIsText) {
-  for (const std::string& text : {TagCall(Parameter("s", "a") + Parameter("s", "b")),
-                                  TagCall(Parameter("s", "a") + "and\n" + Parameter("t", "b")),
-                                  "```\n<function=f>\n" + Parameter("s", "a") + "</function>\n```",
-                                  std::string("Write <function=g></function>")}) {
+  for (const std::string& text :
+       {TagCall(Parameter("s", "a") + Parameter("s", "b")),
+        TagCall("<parameter=s>\na\n" + Parameter("s", "b")), TagCall(Parameter("s", "a\nparameter=t>\nb")),
+        TagCall(Parameter("s", "a") + "and\n" + Parameter("t", "b")),
+        "```\n<function=f>\n" + Parameter("s", "a") + "</function>\n```",
+        std::string("Write <function=g></function>")}) {
     EXPECT_EQ(Parse(text), "|" + text);
   }
 }
