@@ -1,7 +1,7 @@
 """The Ollama routes, through the official client."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ollama
@@ -78,11 +78,19 @@ def test_counts_are_whole_and_give_true_rates(server: Server) -> None:
         assert rate(answer, "prompt_eval") == pytest.approx(answer["timings"]["prompt_per_second"], rel=1e-3)
         assert rate(answer, "eval") == pytest.approx(answer["timings"]["predicted_per_second"], rel=1e-3)
 
-    # A lone token's time is that of its own step, which ends the prompt's.
+    # A lone token's time is that of the latest token that was decoded.
     one = ask(num_predict=1)
     assert one["eval_count"] == 1
-    assert 0 < one["eval_duration"] <= one["timings"]["prompt_ms"] * 1e6
+    assert rate(one, "eval") == pytest.approx(rate(repeated, "eval"), rel=1e-3)
     assert ask(num_predict=0)["prompt_eval_count"] == 0
+
+
+def test_a_lone_token_before_any_decode_has_its_share_of_the_step(serve: Callable[..., Server]) -> None:
+    with serve() as server:
+        body = {"prompt": "1" * 24, "raw": True, "stream": False, "options": {"num_predict": 1}}
+        one = server.ask("/api/generate", body).json()
+    assert (one["prompt_eval_count"], one["eval_count"]) == (24, 1)
+    assert 0 < one["eval_duration"] * 24 <= one["timings"]["prompt_ms"] * 1e6
 
 
 def test_options(client: ollama.Client) -> None:

@@ -13,7 +13,7 @@
 namespace tandem {
 
 struct Ending : Outcome {
-  double first_step_ms = 0;  // Of the step that gave the first token. It is part of `prompt_ms`.
+  double token_ms = 0;       // What a token takes, for a reply too short to show it.
   int reasoning_tokens = 0;  // Up to the last that added to the reasoning.
   std::string stop;          // The stop string that ended the reply, if one did.
 };

@@ -30,7 +30,7 @@ int64_t Nanoseconds(double ms) { return static_cast<int64_t>(ms * 1e6); }
 void AddCounts(const Ending& ending, Json& answer) {
   const int computed = std::max(ending.prompt_tokens - ending.cached_tokens, 1);
   const int generated = ending.generated_tokens;
-  const double token_ms = generated > 1 ? ending.decode_ms / (generated - 1) : ending.first_step_ms;
+  const double token_ms = generated > 1 ? ending.decode_ms / (generated - 1) : ending.token_ms;
   answer["total_duration"] = Nanoseconds(ending.queue_ms + ending.prompt_ms + ending.decode_ms);
   answer["load_duration"] = 0;
   answer["prompt_eval_count"] = generated > 0 ? ending.prompt_tokens : 0;  // Else it was not run.

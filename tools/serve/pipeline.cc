@@ -1,6 +1,7 @@
 #include "tools/serve/pipeline.h"
 
 #include <spdlog/spdlog.h>
+#include <algorithm>
 
 #include <atomic>
 #include <deque>
@@ -68,7 +69,7 @@ struct Pipeline::Choice {
   size_t text_bytes = 0;
   int reasoning_tokens = 0;
   std::string tail;  // Enough of the text to hold a stop string that ends in its last token.
-  double first_step_ms = 0;
+  double token_ms = 0;
   absl::Status overflow;
   std::shared_ptr<ReplyReport> report;
   std::optional<StreamDecoder> reported_text;
@@ -280,7 +281,10 @@ std::shared_ptr<HttpExchange> Pipeline::Close(const CallPtr& call) {
 
 void Pipeline::Observe(const Job& job, Choice& choice, const TokenEvent& event, bool is_text) {
   metrics_.Observe(event);
-  if (choice.tokens++ == 0) choice.first_step_ms = event.trace->ms;
+  if (event.index > 0 && !event.trace->prefill) decode_token_ms_ = event.latency_ms;
+  if (choice.tokens++ == 0)
+    choice.token_ms =
+        decode_token_ms_ > 0 ? decode_token_ms_ : event.trace->ms / std::max(event.trace->rows, 1);
   if (!job.reply.stop.empty() && (is_text || event.is_end)) {
     if (choice.tail.size() > 2 * kMaxStopBytes) choice.tail.erase(0, choice.tail.size() - kMaxStopBytes);
     choice.tail += model_.tokenizer.Bytes(event.token);
@@ -327,7 +331,7 @@ void Pipeline::OnEnd(const CallPtr& call, size_t index, Outcome outcome, ReplyDe
       break;
   }
   Deliver(call, index, std::move(rest), outcome.embedding.size() * sizeof(float));
-  Ending ending = {std::move(outcome), choice.first_step_ms, choice.reasoning_tokens,
+  Ending ending = {std::move(outcome), choice.token_ms, choice.reasoning_tokens,
                    StopIn(choice.tail, call->job.reply.stop)};
   server_.Post([this, call, index, ending = std::move(ending)] { Ended(call, index, ending); });
 }

@@ -67,6 +67,7 @@ class Pipeline {
   const ServedModel& model_;
   ReportFolder* const reports_;
   Metrics metrics_;
+  double decode_token_ms_ = 0;  // In the latest step of decode, of any reply. For the scheduler's thread.
   std::unordered_map<CallPtr, std::shared_ptr<HttpExchange>> open_;
 
   Worker grammar_watch_;  // Looks at each grammar that is being compiled in turn. The others add to it.
