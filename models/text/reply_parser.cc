@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
+#include "models/text/code_fences.h"
 #include "models/text/reply_stops.h"
 #include "models/text/utf8.h"
 
@@ -29,6 +30,8 @@ class Splitter {
         exact_(format.exact),
         has_format_(format.has_format),
         starts_thinking_(format.starts_thinking),
+        drops_stray_end_((format.may_think || format.starts_thinking) && !format.has_format &&
+                         syntax_.skip_markup == nullptr),
         state_(format.may_think || format.starts_thinking ? &Splitter::AtStart : &Splitter::InContent),
         in_answer_(format.starts_answering && syntax_.has_headers()) {}
 
@@ -190,19 +193,47 @@ class Splitter {
       if (const size_t bytes = CloserBytes()) return DropMarkup(bytes);
     }
     const bool is_first = !in_answer_ && (!has_content_ || after_call_);
-    if (SkipsMarkup(is_first) || waiting_) return;
+    if (SkipsMarkup(is_first) || TakesThinkingTag() || waiting_) return;
     Fragment piece = ReadPiece(is_first ? CallForm::Place::kContentStart : CallForm::Place::kAnywhere, "");
     if (waiting_) return;
     if (piece.calls) {
       for (ToolCall& call : *piece.calls) Accept(std::move(call));
       return DropMarkup(piece.bytes);
     }
+    MoveContent(piece.bytes);
+  }
+
+  void MoveContent(size_t bytes) {
+    const size_t before = settled_.content.size();
     if (has_content_ && after_call_ && syntax_.has_headers()) settled_.content += "\n\n";
     if (has_content_ || !after_call_ || syntax_.has_headers()) settled_.content += gap_;
     gap_.clear();
     has_content_ = true;
     after_call_ = false;
-    Move(piece.bytes, settled_.content);
+    Move(bytes, settled_.content);
+    fences_.Add(std::string_view(settled_.content).substr(before));
+  }
+
+  // Models close their thinking twice, or although the prompt has closed it. Such a tag starts the content or
+  // has a line of its own. In a block of code, or if the content has opened it, it is text.
+  bool TakesThinkingTag() {
+    if (!drops_stray_end_) return false;
+    quotes_thinking_ |= Sees(syntax_.think);
+    if (!Sees(syntax_.think_end)) return false;
+    if (!has_content_) return Skips(syntax_.think_end, &Splitter::AfterReasoning);
+    if (std::exchange(quotes_thinking_, false)) {
+      MoveContent(syntax_.think_end.size());
+      return true;
+    }
+    CodeFences fences = fences_;
+    if (!gap_.empty()) fences.Add({&gap_.back(), 1});
+    if (!fences.AtFreeLine()) return false;
+    ReplyCursor text(rest_, end_);
+    text.Takes(syntax_.think_end);
+    const bool is_alone = text.AtEnd() || text.Takes("\n") || text.Takes("\r\n");
+    waiting_ = text.starved();
+    if (is_alone && !waiting_) rest_.remove_prefix(text.at());
+    return is_alone;
   }
 
   bool SkipsMarkup(bool at_start) {
@@ -251,6 +282,7 @@ class Splitter {
   const std::shared_ptr<const ExactCalls> exact_;
   const bool has_format_;
   const bool starts_thinking_;
+  const bool drops_stray_end_;
 
   State state_;
   bool in_answer_;  // Within a message whose header has made it content.
@@ -266,6 +298,8 @@ class Splitter {
   std::string gap_;  // Text that is dropped if markup follows.
   std::vector<ToolCall> drafts_;
   std::multiset<std::pair<std::string, std::string>> made_in_reasoning_;
+  CodeFences fences_;             // Of the content.
+  bool quotes_thinking_ = false;  // The content has an opening tag of thinking that it has not closed.
   bool has_reasoning_ = false;
   bool has_content_ = false;
   bool after_call_ = false;

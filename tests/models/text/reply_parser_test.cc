@@ -66,6 +66,24 @@ TEST(ReplyParserTest, SeparatesReasoning) {
   EXPECT_EQ(Parse("\n a\n", ChatFormat(true)), " a\n|");
 }
 
+TEST(ReplyParserTest, DropsAStrayEndOfThinking) {
+  for (const bool has_tools : {true, false}) {
+    ReplyFormat format = ChatFormat();
+    if (!has_tools) format.tools.clear();
+    EXPECT_EQ(Parse("<think>x\n</think>\n</think>\n\nAnswer", format), "x|Answer");
+    EXPECT_EQ(Parse("\n</think>\n\nFour.", format), "|Four.");
+    EXPECT_EQ(Parse("Hm.\n</think>\n\nFour.\n</think>", format), "|Hm.\n\nFour.\n");
+    EXPECT_EQ(Parse("```\na\n```\n</think>\r\n```b```\n</think>\nc", format), "|```\na\n```\n```b```\nc");
+    for (const std::string text :
+         {"Use </think>\n", "a\n</think> ends it.", "```xml\n</think>\n```", "````\n```\n</think>\n",
+          "~~~\n```\n</think>\n", "As in\n<think>\na\n</think>\n"})
+      EXPECT_EQ(Parse(text, format), "|" + text);
+  }
+  EXPECT_EQ(Parse("x\n</think>\n</think>\n" + JsonCall("{}"), ChatFormat(true)), "x||f {}");
+  EXPECT_EQ(Parse("Hm.\n</think>\n" + JsonCall("{}")), "|Hm.|f {}");
+  EXPECT_EQ(Parse("</think>\n", {}), "|</think>\n");
+}
+
 TEST(ReplyParserTest, OnlyRealCallsCount) {
   const std::string call = JsonCall("{}");
   EXPECT_EQ(Parse("Say " + call + "?</think>No.", ChatFormat(true)), "Say " + call + "?|No.");
