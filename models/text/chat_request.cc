@@ -100,19 +100,24 @@ bool IsOneOfNames(const std::string& name, const char* const (&names)[kSize]) {
                      [&](const char* one) { return absl::EqualsIgnoreCase(name, one); });
 }
 
-// In a message without `content`, the member that evidently has its text; empty if there is none.
-std::string MisplacedText(const Json& message) {
+bool IsOtherNameOfContent(const std::string& name) {
   constexpr const char* kTexts[] = {"content", "contents", "parts", "text", "message"};
+  return name != "content" && IsOneOfNames(name, kTexts);
+}
+
+// In a message whose `content` is absent or empty, the member that evidently has its text; empty if there is
+// none.
+std::string MisplacedText(const Json& message) {
   constexpr const char* kSubstitutes[] = {"tool_calls",        "function_call", "reasoning_content",
                                           "reasoning_details", "reasoning",     "thinking",
                                           "refusal",           "tools"};
   constexpr const char* kLabels[] = {"role", "name", "tool_name", "tool_call_id",
                                      "id",   "type", "status",    "cache_control"};
   std::string unknown;
-  bool has_substitute = false;
+  bool has_substitute = message.contains("content");
   for (const auto& [name, value] : message.get_ref<const Json::object_t&>()) {
     if (value.is_string() ? value == "" : !value.is_structured() || value.empty()) continue;
-    if (IsOneOfNames(name, kTexts)) return name;
+    if (IsOtherNameOfContent(name)) return name;
     has_substitute |= IsOneOfNames(name, kSubstitutes);
     if (unknown.empty() && !IsOneOfNames(name, kLabels)) unknown = name;
   }
@@ -123,15 +128,17 @@ absl::StatusOr<Json> PlainMessage(const Json& given, const std::string& path, si
   if (!given.is_object()) return InvalidField(path, "be an object with a role and content");
   if (!IsRole(MemberOf(given, "role")))
     return InvalidField(path + ".role", "be a word such as system, user, assistant or tool");
-  if (const std::string other = given.contains("content") ? "" : MisplacedText(given); !other.empty())
+  ASSIGN_OR_RETURN(std::string text, ContentText(MemberOf(given, "content"), path + ".content"));
+  if (const std::string other = text.empty() ? MisplacedText(given) : ""; !other.empty())
     return InvalidField(path + ".content",
                         "hold the message's text, which is not read from " + Quoted(other));
   Json message = Json::object();
   for (const auto& [name, value] : given.get_ref<const Json::object_t&>()) {
+    if (IsOtherNameOfContent(name)) continue;  // It only repeats the content, which a family may move.
     // Templates ask `'tool_calls' in message`.
     if (!value.is_null() && !(name == "tool_calls" && value == Json::array())) message[name] = value;
   }
-  ASSIGN_OR_RETURN(message["content"], ContentText(MemberOf(given, "content"), path + ".content"));
+  message["content"] = std::move(text);
   if (const auto calls = message.find("tool_calls"); calls != message.end()) {
     if (!calls->is_array()) return InvalidField(path + ".tool_calls", "be a list");
     for (size_t i = 0; i < calls->size(); ++i) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/text/chat_fitting.h"
+#include "models/text/chat_quotes.h"
 #include "models/text/chat_request.h"
 #include "models/text/jinja/template.h"
 
@@ -62,12 +63,18 @@ struct ChatTemplate::Parts {
   std::string tool_source = {};
   absl::StatusOr<jinja::Template> tool_program = absl::NotFoundError("");
 
-  absl::StatusOr<MarkedPrompt> Render(const Json& request) const {
+  absl::StatusOr<MarkedPrompt> Render(const Json& request, bool hides_quotes = true) const {
     ASSIGN_OR_RETURN(Json variables, TemplateVariables(request));
     for (const auto& [name, spelling] : token_variables.get_ref<const Json::object_t&>()) {
       if (!variables.contains(name)) variables[name] = spelling;
     }
-    const Json& given = request["messages"];
+    if (hides_quotes) HideQuotedTags(variables["messages"]);
+    ASSIGN_OR_RETURN(MarkedPrompt prompt, Fit(std::move(variables), request["messages"]));
+    if (hides_quotes && !ShowQuotedTags(prompt.text)) return Render(request, /*hides_quotes=*/false);
+    return prompt;
+  }
+
+  absl::StatusOr<MarkedPrompt> Fit(Json variables, const Json& given) const {
     const std::string remedy = TemplateRemedy(how_to_replace);
     if (tool_source.empty())
       return FitChat(program, KnowsDeveloper(source), std::move(variables), given, remedy);

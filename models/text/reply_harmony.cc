@@ -92,18 +92,22 @@ void LimitHarmonyEffort(Json& request) {
   }
 }
 
-// The template shows one call of a message, and beside it either text or `thinking`.
+// The template shows one call of a message, and beside it either text or `thinking`, but neither once an
+// answer follows.
 void AdaptToHarmony(std::string_view /*source*/, Json& request, ToolSchemas&) {
   LimitHarmonyEffort(request);
   for (size_t i = 0; i < MemberOf(request, "tools").size(); ++i)
     SpellOutForHarmony(request["tools"][i]["function"]);
-  for (Json& message : request["messages"]) {
-    if (message["role"] != "assistant") continue;
-    MoveTextIntoReasoning(message);
-    if (Json reasoning = MemberOf(message, "reasoning_content"); reasoning.is_string())
-      message["thinking"] = std::move(reasoning);
+  Json& messages = request["messages"];
+  bool answer_follows = false;
+  for (auto message = messages.rbegin(); message != messages.rend(); ++message) {
+    if ((*message)["role"] != "assistant") continue;
+    answer_follows |= !message->contains("tool_calls");
+    if (!answer_follows) MoveTextIntoReasoning(*message);
+    if (Json reasoning = MemberOf(*message, "reasoning_content"); reasoning.is_string())
+      (*message)["thinking"] = std::move(reasoning);
   }
-  request["messages"] = WithOneCallPerMessage(request["messages"]);
+  messages = WithOneCallPerMessage(WithOneTextPerTurn(std::move(messages)));
 }
 
 }  // namespace
@@ -116,6 +120,7 @@ ReplySyntax HarmonySyntax() {
   syntax.after_thinking = "<|end|><|start|>assistant";
   syntax.answer_header = "<|channel|>final<|message|>";
   syntax.skip_markup = SkipHarmonyHeader;
+  syntax.think_again = "<|channel|>analysis";
   syntax.forms = {{kChannelTag, CallForm::Place::kContentStart, ReadHarmonyCall},
                   {kRecipient, CallForm::Place::kContentStart, ReadHarmonyCall}};
   syntax.closers = {"<|call|>"};

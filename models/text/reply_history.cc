@@ -113,6 +113,29 @@ Json WithTextBeforeCalls(Json messages) {
   return result;
 }
 
+Json WithOneTextPerTurn(Json messages) {
+  Json result = Json::array();
+  std::string text;
+  size_t first_call = 0;
+  const auto end_turn = [&] {
+    if (text.empty()) return;
+    const Json message = {{"role", "assistant"}, {"content", std::exchange(text, "")}};
+    result.insert(result.begin() + static_cast<ptrdiff_t>(first_call), message);
+  };
+  for (Json& message : messages) {
+    if (message["role"] == "user") end_turn();
+    if (message["role"] == "assistant") {
+      auto& content = message["content"].get_ref<std::string&>();
+      if (text.empty()) first_call = result.size();
+      AppendParagraph(text, content);
+      content = message.contains("tool_calls") ? "" : std::exchange(text, "");
+    }
+    result.push_back(std::move(message));
+  }
+  end_turn();
+  return result;
+}
+
 void MoveTextIntoReasoning(Json& message) {
   if (!message.contains("tool_calls") || message["content"] == "") return;
   std::string text = message.value("reasoning_content", "");

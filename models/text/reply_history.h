@@ -30,6 +30,10 @@ nlohmann::ordered_json WithNamedResults(nlohmann::ordered_json messages, bool as
 // Puts calls that stand beside text into a message of their own. That of the text gets `end_turn` false.
 nlohmann::ordered_json WithTextBeforeCalls(nlohmann::ordered_json messages);
 
+// Joins the text beside a turn's calls to its next message without calls or, if there is none, makes it a
+// message of its own before the first of those calls.
+nlohmann::ordered_json WithOneTextPerTurn(nlohmann::ordered_json messages);
+
 // Moves the text that stands beside a message's calls to the end of its reasoning.
 void MoveTextIntoReasoning(nlohmann::ordered_json& message);
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "models/text/chat_request.h"
 #include "models/text/reply_calls.h"
+#include "models/text/reply_history.h"
 
 namespace tandem {
 namespace {
@@ -66,31 +67,6 @@ void NumberCalls(Json& messages) {
   }
 }
 
-// The older templates show no text beside calls, and allow one message of text for each of the user's. So the
-// text of a turn's calls joins its last reply or, until there is one, comes before the first call.
-Json WithOneTextPerTurn(Json messages) {
-  Json result = Json::array();
-  std::string text;
-  size_t first_call = 0;
-  const auto end_turn = [&] {
-    if (text.empty()) return;
-    const Json message = {{"role", "assistant"}, {"content", std::exchange(text, "")}};
-    result.insert(result.begin() + static_cast<ptrdiff_t>(first_call), message);
-  };
-  for (Json& message : messages) {
-    if (message["role"] == "user") end_turn();
-    if (message["role"] == "assistant") {
-      auto& content = message["content"].get_ref<std::string&>();
-      if (text.empty()) first_call = result.size();
-      absl::StrAppend(&text, text.empty() || content.empty() ? "" : "\n\n", content);
-      content = message.contains("tool_calls") ? "" : std::exchange(text, "");
-    }
-    result.push_back(std::move(message));
-  }
-  end_turn();
-  return result;
-}
-
 // Such a template's switch for thinking is the effort, and it refuses any but these two.
 void ThinkHighOrNot(Json& request) {
   const Json& options = MemberOf(request, "chat_template_kwargs");
@@ -105,7 +81,14 @@ void AdaptToMistral(std::string_view source, Json& request, ToolSchemas&) {
   if (HasText(source, "reasoning_effort not in ['none', 'high']")) ThinkHighOrNot(request);
   Json& messages = request["messages"];
   NumberCalls(messages);
+  // The older templates show no text beside calls, and allow one message of text for each of the user's.
   if (HasText(source, "with length 9")) messages = WithOneTextPerTurn(std::move(messages));
+  // The newer ones refuse an empty reply. It keeps its place, since some of them want strict turns.
+  if (!HasText(source, "Assistant message must have")) return;
+  for (Json& message : messages) {
+    if (message["role"] == "assistant" && message["content"] == "" && !message.contains("tool_calls"))
+      message["content"] = " ";
+  }
 }
 
 }  // namespace

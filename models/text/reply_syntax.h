@@ -54,6 +54,8 @@ struct ReplySyntax {
   // After kAnswer, nothing is `at_start`, or the start of the content, until further markup has come.
   enum class After : uint8_t { kNoMarkup, kContent, kAnswer, kReasoning };
   After (*skip_markup)(ReplyCursor& text, bool at_start) = nullptr;
+  // Its answer cannot go back to thinking without this text.
+  std::string_view think_again;
 
   // The first whose opener and place fit is read.
   std::vector<CallForm> forms;

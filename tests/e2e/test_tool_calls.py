@@ -134,6 +134,52 @@ def test_a_familys_call_is_read_and_sent_back(
         assert (prompt_tokens("1234", "1"), prompt_tokens("1", "123456")) == (least + 6, least + 10)
 
 
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        ("gptoss", ["<|channel|>final<|message|>Write ", "<|channel|>final<|message|>", " first."]),
+        ("gptoss", [" to=browser.search", "<|channel|>analysis<|message|>", '{"query": "x"}']),
+        ("gptoss", ["<|channel|>analysis<|message|>Or ", "<|channel|>final<|message|>", "?<|end|>"]),
+        ("mistral_medium_3_5", ["[THINK]", "Hm.", "[/THINK]", "Yes."]),
+        ("qwen3_5_think", ["Hm.\n</think>\n\n", "Close it with ", "</think>", " at the end."]),
+        ("deepseek_r1_distill", ["Hm.\n</think>\n\n", "Close it with ", "</think>", " at the end."]),
+    ],
+)
+def test_any_reply_is_taken_back_with_its_text(tandem, trl_templates, tmp_path, name, pieces):
+    template = (trl_templates / f"{name}.jinja").read_text(encoding="utf-8")
+    model = reciter.write(tmp_path / "model.gguf", template, scripts={"hello": pieces})
+    with Server(tandem.path, model, "--dies", "cpu:1", "--threads", 1) as server:
+        for limit in range(1, len(pieces) + 2):
+            message = ask(server, max_tokens=limit)["message"]
+            shown = server.ask("/apply-template", {"messages": [ASK, message, ASK], "tools": TOOLS})
+            assert shown.status == 200, shown.body
+            assert (message["content"] or "").strip() in shown.json()["prompt"]
+
+            request = {"messages": [ASK], "max_tokens": limit}
+            reply = {"role": "assistant", "content": server.ask("/v1/messages", request).json()["content"]}
+            assert server.ask("/v1/messages", request | {"messages": [ASK, reply, ASK]}).status == 200
+            request = {"input": [ASK], "max_output_tokens": limit}
+            output = server.ask("/v1/responses", request).json()["output"]
+            assert server.ask("/v1/responses", request | {"input": [ASK, *output, ASK]}).status == 200
+            request = {"messages": [ASK], "stream": False, "options": {"num_predict": limit}}
+            reply = server.ask("/api/chat", request).json()["message"]
+            assert server.ask("/api/chat", request | {"messages": [ASK, reply, ASK]}).status == 200
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
+def test_text_beside_a_call_stays_in_the_prompt(tandem, trl_templates, tmp_path, name):
+    template = (trl_templates / f"{name}.jinja").read_text(encoding="utf-8")
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    turn = after(call, result="Rain")
+    turn[1] |= {"content": "I will look.", "parts": [{"type": "text", "text": "I will look."}]}
+    answer = {"role": "assistant", "content": "It rains."}
+    model = reciter.write(tmp_path / "model.gguf", template)
+    with Server(tandem.path, model, "--dies", "cpu:1", "--threads", 1) as server:
+        for rest in [[], [ASK], [answer, ASK], [ASK, answer, ASK]]:
+            shown = server.ask("/apply-template", {"messages": turn + rest, "tools": TOOLS}).json()
+            assert shown["prompt"].count("I will look.") == 1
+
+
 def test_mistrals_thinking_comes_apart(tandem: Tandem, trl_templates: zipfile.Path, tmp_path: Path) -> None:
     family = FAMILIES["mistral_medium_3_5"]
     template = (trl_templates / "mistral_medium_3_5.jinja").read_text(encoding="utf-8")

@@ -101,6 +101,21 @@ TEST(ChatTemplateTest, AReplysPartsHaveTheNamesThatTemplatesKnow) {
             "||[{'type': 'function', 'function': {'name': 'f', 'arguments': {}}}]");
 }
 
+TEST(ChatTemplateTest, ATagThatAReplyQuotesIsNotTakenForItsThinking) {
+  const auto shown = [](const std::string& content) {
+    const Json request = {{"messages", {{{"role", "assistant"}, {"content", content}}}}};
+    return Render("{{ messages[0].content.split('</think>')[-1].split('<channel|>')[-1] }}", request.dump());
+  };
+  for (const std::string text :
+       {"Close it with </think> at the end.", "Between <think> and\n</think>, think.", "```\n</think>\n```",
+        "Close it with <channel|>."}) {
+    EXPECT_EQ(shown(text), text);
+    EXPECT_EQ(shown("<think>Hm.</think>" + text), text);
+    EXPECT_EQ(shown("Hm.\n</think>\n" + text), "\n" + text);
+  }
+  EXPECT_EQ(shown("<|channel>thought\nHm.<channel|>Yes."), "Yes.");
+}
+
 TEST(ChatTemplateTest, PassesOptionsAsVariables) {
   const char* source = "{{ add_generation_prompt }} {{ tools }} {{ think }}";
   EXPECT_EQ(Render(source, kSilent), "True None ");
@@ -128,6 +143,9 @@ TEST(ChatTemplateTest, NamesTheFieldAtFault) {
       {Chat(R"({"role": "user|>"})"), "'messages[0].role'"},
       {Chat(R"({"role": "user", "parts": [{"text": "Hi"}]})"), "'messages[0].content'"},
       {Chat(R"({"role": "user", "Content": "Hi"})"), "'messages[0].content'"},
+      {Chat(R"({"role": "user", "content": null, "text": "Hi"})"), "not read from 'text'"},
+      {Chat(R"({"role": "user", "content": "", "parts": [{"text": "Hi"}]})"), "not read from 'parts'"},
+      {Chat(R"({"role": "user", "content": [], "message": "Hi"})"), "not read from 'message'"},
       {Chat(R"({"role": "tool", "tool_call_id": "1", "output": "Hi"})"), "'messages[0].content'"},
       {Chat(R"({"role": "assistant", "reasoning": "Hm", "text": "Hi"})"), "'messages[0].content'"},
       {Chat(R"({"role": "user", "content": 7})"), "'messages[0].content'"},
