@@ -83,6 +83,7 @@ ReplySyntax GemmaSyntax() {
   syntax.think = kGemmaThinkTag;
   syntax.think_end = kGemmaThinkEndTag;
   syntax.skip_markup = SkipGemmaChannel;
+  syntax.think_again = kGemmaChannelTag;
   syntax.before_thinking = "<|channel>thought\n";
   syntax.after_thinking = "\n<channel|>";
   syntax.forms = {{kGemmaCallTag, CallForm::Place::kAnywhere, ReadGemmaCall}};

@@ -187,6 +187,7 @@ ReplySyntax GlimmerSyntax() {
   syntax.answer_header = " to=user<|message|>";
   syntax.next_header = kGlimmerNextHeader;
   syntax.skip_markup = SkipGlimmerHeader;
+  syntax.think_again = "to=self<|message|>";
   syntax.forms = {{kGlimmerRecipient, CallForm::Place::kContentStart, ReadGlimmerCalls},
                   {kAtemTag, CallForm::Place::kContentStart, ReadGlimmerCalls}};
   syntax.closers = {kGlimmerEndTag};

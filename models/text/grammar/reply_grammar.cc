@@ -206,9 +206,12 @@ Json AfterThinking(Json answer, const ReplyFormat& reply, std::optional<int> bud
   const Json rest = syntax.has_headers()
                         ? Sequence({text, Literal(syntax.after_thinking)})
                         : Sequence({text, Literal(syntax.think_end), Gbnf(R"(root ::= "\n"{0,2})")});
+  const bool is_free = answer["type"] == "any_text" || answer["type"] == "dispatch";
+  const bool may_think_again = !syntax.think_again.empty();
+  if (is_free && may_think_again) answer["excludes"] = Json::array({syntax.think_again});
   if (reply.starts_thinking) return Sequence({rest, answer});
   const Json whole = Sequence({Literal(syntax.think), rest});
-  if (answer["type"] != "any_text" && answer["type"] != "dispatch") return Sequence({Maybe(whole), answer});
+  if (!is_free || may_think_again) return Sequence({Maybe(whole), answer});
   Json unthinking = answer;  // Or free text could be thinking without a limit.
   unthinking["excludes"] = Json::array({syntax.think});
   return Either({Sequence({whole, answer}), unthinking});

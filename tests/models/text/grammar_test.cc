@@ -422,5 +422,33 @@ TEST_F(GrammarTest, ThinkingIsFreeWithinItsBudget) {
   }
 }
 
+TEST_F(GrammarTest, ThinkingCannotStartAgainUnderABudget) {
+  struct Family {
+    std::string marks, think, close, answer, call;
+  };
+  const Family families[] = {{"<|tool_call> enable_thinking", "<|channel>thought", "<channel|>", "",
+                              "<|tool_call>call:f{n:1}<tool_call|>"},
+                             {"<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant",
+                              "<|channel|>final<|message|>",
+                              R"(<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n": 1})"},
+                             {kGlimmerSource, " to=self<|message|>", "<|eom|><|start|>assistant",
+                              " to=user<|message|>", AtemCall(AtemParameter("n", "1"))}};
+  rules_.thinking_budget = 3;
+  for (const std::string tools : {"none", "loose", "strict"}) {
+    if (tools != "none") Offer(kCount, tools == "strict");
+    for (const auto& [marks, think, close, answer, call] : families) {
+      SCOPED_TRACE(marks + " " + tools);
+      const ChatPrompt prompt = Prepare(marks).value();
+      const std::string thought = think + "abc" + close;
+      EXPECT_TRUE(Allows(prompt, thought + answer + "Text"));
+      EXPECT_TRUE(Allows(prompt, answer + "Text"));
+      EXPECT_TRUE(tools == "none" || Allows(prompt, thought + call));
+      EXPECT_FALSE(Allows(prompt, think + "abcd" + close + answer + "Text"));
+      EXPECT_FALSE(Allows(prompt, thought + think + "more"));
+      EXPECT_FALSE(Allows(prompt, thought + answer + "Text" + close + think + "more"));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tandem
