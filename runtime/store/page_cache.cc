@@ -139,14 +139,15 @@ Page& PageCache::AddPage(Page& parent, int index) {
   return page;
 }
 
-absl::StatusOr<Page*> PageCache::AddCopy(Page& source, int count) {
+absl::StatusOr<Page*> PageCache::AddCopy(Page& source, int count, int with_ends) {
   ASSIGN_OR_RETURN(const int index, Allocate());
   RETURN_IF_ERROR(mover_.Copy(source.on_dies()
                                   ? Transfer{Transfer::kCopyPage, index, nullptr, source.index}
                                   : Transfer{Transfer::kPageFromHost, index, source.host.get()}));
   Page& page = AddPage(*source.parent, index);
   page.tokens.assign(source.tokens.begin(), source.tokens.begin() + count);
-  page.ends = source.ends & ((uint64_t{1} << count) - 1);
+  page.ends = source.ends & ((uint64_t{1} << with_ends) - 1);
+  page.message_ends = source.message_ends & page.ends;
   return &page;
 }
 
@@ -162,6 +163,7 @@ Page& PageCache::Deduplicate(Page& page) {
     Page& twin = *sibling;
     if (twin.users > 0 || twin.tokens != page.tokens) continue;
     twin.ends |= page.ends;
+    twin.message_ends |= page.message_ends;
     twin.users = std::exchange(page.users, 0);
     --page.parent->children_on_dies;
     ++unlisted_;
@@ -203,12 +205,12 @@ absl::Status PageCache::SaveState(Page& page, int sequence, bool stale) {
 
 // The state's page is pinned. Snapshots share the whole pages of their windows, so a chat's turn copies only
 // what it has added.
-absl::Status PageCache::MoveToHost(SavedState& state, int sequence, const SavedState* spared) {
+absl::StatusOr<bool> PageCache::CopyToHost(SavedState& state, int sequence, const SavedState* spared) {
   const auto give_up = [&] {
-    Forget(state);
-    return absl::OkStatus();
+    FreeSnapshot(state);
+    return false;
   };
-  if (state.length() < SavedState::kShortest || BytesOf(state) > host_limit_) return give_up();
+  if (BytesOf(state) > host_limit_) return give_up();
   const auto is_shared = [&](const Page& page) { return page.position + kPageTokens <= state.length(); };
   state.window.resize(ring().WindowPages(state.length()));
   Page* page = state.Holder();
@@ -220,7 +222,6 @@ absl::Status PageCache::MoveToHost(SavedState& state, int sequence, const SavedS
   if (MakeHostRoom(BytesWith(missing), Worth(state), spared)) state.host = TakeHost(shape_.state_bytes);
   if (state.host == nullptr) return give_up();
   ++host_states_;
-  state.sequence = SavedState::kOnHost;
 
   page = state.Holder();
   for (auto& block : state.window) {
@@ -233,7 +234,23 @@ absl::Status PageCache::MoveToHost(SavedState& state, int sequence, const SavedS
     RETURN_IF_ERROR(mover_.Copy(
         {Transfer::kRingPageToHost, ring().Index(sequence, own.position / kPageTokens), block.get()}));
   }
-  return hybrid() ? mover_.Copy({Transfer::kStateToHost, sequence, state.host.get()}) : absl::OkStatus();
+  if (hybrid()) RETURN_IF_ERROR(mover_.Copy({Transfer::kStateToHost, sequence, state.host.get()}));
+  return true;
+}
+
+absl::Status PageCache::MoveToHost(SavedState& state, int sequence, const SavedState* spared) {
+  ASSIGN_OR_RETURN(const bool copied, CopyToHost(state, sequence, spared));
+  state.sequence = SavedState::kOnHost;
+  if (!copied) Forget(state);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> PageCache::KeepCopy(SavedState& state) {
+  Page& holder = *state.Holder();
+  Pin(holder);
+  absl::StatusOr<bool> copied = CopyToHost(state, state.sequence, nullptr);
+  Unpin(holder);
+  return copied;
 }
 
 absl::Status PageCache::Restore(const SavedState& state, int sequence) {
@@ -253,8 +270,8 @@ absl::Status PageCache::SetState(int sequence, SavedState* state) {
   }
   if (state == nullptr) return absl::OkStatus();
   ++state->hits;
-  if (state->host != nullptr) return Restore(*state, sequence);
-  Forget(*state);  // The sequence goes on from it.
+  if (std::exchange(state->sequence, SavedState::kOnHost) != sequence) return Restore(*state, sequence);
+  if (state->host == nullptr) Forget(*state);  // The sequence goes on from it.
   return absl::OkStatus();
 }
 
@@ -275,8 +292,7 @@ void PageCache::ReviseStates(Page& page, int length, const std::set<int>& wanted
   }
 }
 
-void PageCache::Forget(SavedState& state) {
-  saves_are_current_ = false;
+void PageCache::FreeSnapshot(SavedState& state) {
   if (state.host != nullptr) --host_states_;
   FreeHost(state.host, shape_.state_bytes);
   for (const auto& block : state.window) {
@@ -284,6 +300,12 @@ void PageCache::Forget(SavedState& state) {
     --host_ring_pages_;
     host_bytes_ -= shape_.ring_page_bytes;
   }
+  state.window.clear();
+}
+
+void PageCache::Forget(SavedState& state) {
+  saves_are_current_ = false;
+  FreeSnapshot(state);
   EraseIf(state.parent->states, [&](const SavedState* other) { return other == &state; });
   states_.remove_if([&](const SavedState& other) { return &other == &state; });
 }

@@ -68,8 +68,9 @@ class PageCache {
   // An empty page with one user, who has pinned `parent`.
   Page& AddPage(Page& parent, int index);
 
-  // For that user: the same, with the first `count` tokens of `source`, which is pinned too.
-  absl::StatusOr<Page*> AddCopy(Page& source, int count);
+  // For that user: the same, with the first `count` tokens of `source`, which is pinned too, and the ends
+  // among the first `with_ends`.
+  absl::StatusOr<Page*> AddCopy(Page& source, int count, int with_ends);
 
   // Its user no longer has the page, but keeps its parent. It is forgotten unless something else needs it.
   void Abandon(Page& page);
@@ -82,6 +83,10 @@ class PageCache {
 
   // Copies it to the host instead, if it is worth its room.
   absl::Status SaveState(Page& page, int sequence, bool stale);
+
+  // Copies a state that is in an idle sequence to the host, so that it outlasts the SetState that must
+  // follow. False, and the state is as it was, if it is not worth its room.
+  absl::StatusOr<bool> KeepCopy(SavedState& state);
 
   // Gives an idle sequence a state whose page is pinned, or none. The state that it had goes to the host.
   absl::Status SetState(int sequence, SavedState* state);
@@ -99,8 +104,10 @@ class PageCache {
     return shape_.state_bytes + ring_pages * shape_.ring_page_bytes;
   }
   size_t BytesOf(const SavedState& state) const { return BytesWith(ring().WindowPages(state.length())); }
+  absl::StatusOr<bool> CopyToHost(SavedState& state, int sequence, const SavedState* spared);
   absl::Status MoveToHost(SavedState& state, int sequence, const SavedState* spared);
   absl::Status Restore(const SavedState& state, int sequence);
+  void FreeSnapshot(SavedState& state);
   void Forget(SavedState& state);
 
   double Fading(uint64_t used) const;

@@ -17,6 +17,11 @@ int Page::Reusable(absl::Span<const Token> text) const {
   return static_cast<int>(count);
 }
 
+int Page::InWholeMessages(int count) const {
+  while (count > 0 && (message_ends >> (count - 1) & 1) == 0) --count;
+  return count;
+}
+
 bool Page::Holds(const SavedState& state) const {
   return Reusable(state.tail) == static_cast<int>(state.tail.size());
 }
@@ -29,7 +34,7 @@ Page* SavedState::Holder() const {
 }
 
 // Two sequences that ran side by side may have left equal pages, so there can be several ways down.
-Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state) {
+Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state, int longest_state) {
   const int limit = static_cast<int>(prompt.size()) - 1;
   Match best = {&root};
   for (std::vector<Page*> open = {&root}; !open.empty();) {
@@ -46,8 +51,8 @@ Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state) 
       if (!needs_state && length > best.length) best = {page.get(), length};
       best.shared = std::max(best.shared, length);
       for (SavedState* state : parent.states) {
-        if (state->length() > best.length && state->length() <= length && StartsWith(text, state->tail) &&
-            page->Holds(*state))
+        if (state->length() > best.length && state->length() <= std::min(length, longest_state) &&
+            StartsWith(text, state->tail) && page->Holds(*state))
           best = {page.get(), state->length(), state, best.shared};
       }
     }

@@ -24,6 +24,9 @@ struct SavedState;
 // any token, a client could read another's text by guessing a token at a time. So it ends only at a whole
 // page, or at a place that the holder of the text has fixed: the end of a message, of its prompt, or of all
 // that it holds.
+//
+// The last two can be anywhere, so a client could also leave a guess, and watch what another's prompt does
+// with it. A prompt that goes on from such an end therefore takes copies, and leaves the original as it was.
 struct Page {
   static constexpr int kNowhere = -1;
 
@@ -32,8 +35,9 @@ struct Page {
   std::vector<SavedState*> states;  // Those that end in one of its children.
   int position = -kPageTokens;      // Of its first token.
   std::vector<Token> tokens;
-  uint64_t ends = 0;  // Bit i: reuse may end after token i.
-  std::string salt;   // Of a root.
+  uint64_t ends = 0;          // Bit i: reuse may end after token i.
+  uint64_t message_ends = 0;  // Those of them at which a message or the page ends.
+  std::string salt;           // Of a root.
 
   int index = kNowhere;  // In the dies' pool. If it is there, so are its ancestors.
   HostBlock host;        // Otherwise.
@@ -49,6 +53,13 @@ struct Page {
   bool whole() const { return is_root() || size() == kPageTokens; }
 
   void AllowEnd(int count) { ends |= uint64_t{1} << (count - 1); }
+  void EndMessage() {
+    AllowEnd(size());
+    message_ends |= uint64_t{1} << (size() - 1);
+  }
+
+  // Of its first `count` tokens, those up to the last end of a message.
+  int InWholeMessages(int count) const;
 
   // The most of `text`, which starts where the page does, that may be reused from it.
   int Reusable(absl::Span<const Token> text) const;
@@ -89,8 +100,9 @@ struct Match {
   int shared = 0;               // What could be reused if there were a state everywhere.
 };
 
-// It stops short of the whole prompt, whose last token must run to predict the next.
-Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state);
+// It stops short of the whole prompt, whose last token must run to predict the next. States of more than
+// `longest_state` tokens are passed over.
+Match FindLongest(Page& root, absl::Span<const Token> prompt, bool needs_state, int longest_state);
 
 // The tokens from the nearest earlier state to this one. Unless it is stale itself, stale ones do not count,
 // as they go first. A stale one never counts for more than the text before the earlier one, or a long reply's

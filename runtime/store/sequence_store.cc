@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "kernels/base/arithmetic.h"
 #include "kernels/base/status.h"
 
@@ -20,11 +21,21 @@ constexpr int kWorthABranch = 128;
 
 int PagesFor(int tokens) { return CeilDiv(tokens, kPageTokens); }
 
-// Whether a sequence can go on in the match's page: it ends there, and nobody else is adding to it.
-bool TakesPage(const Match& match, int own_users) {
+// Whether the match ends where a page, a message or the prompt does. Any other may be another client's guess
+// at the prompt's next token, who must find it afterwards as it was.
+bool EndsAtBoundary(const Match& match, const Prompt& prompt) {
+  const int count = match.length - match.page->position;
+  return match.length % kPageTokens == 0 || match.page->InWholeMessages(count) == count ||
+         match.length + 1 == static_cast<int>(prompt.tokens.size()) ||
+         absl::c_linear_search(prompt.snapshot_at, match.length);
+}
+
+// Whether a sequence can go on in the match's page: it ends there, and nobody else is adding to it. The match
+// is pinned.
+bool TakesPage(const Match& match, const Prompt& prompt) {
   const Page& page = *match.page;
-  return page.is_root() ||
-         (page.position + page.size() == match.length && (page.whole() || page.users == own_users));
+  return page.is_root() || (page.position + page.size() == match.length &&
+                            (page.whole() || page.users == 1) && EndsAtBoundary(match, prompt));
 }
 
 }  // namespace
@@ -39,34 +50,54 @@ void SequenceStore::SetLimits(size_t host_bytes, int interval) {
 
 absl::StatusOr<std::optional<int>> SequenceStore::Open(const Prompt& prompt) {
   const int size = static_cast<int>(prompt.tokens.size());
-  Page& root = cache_.Root(prompt.salt);
-  const Match match = prompt.reuse ? FindLongest(root, prompt.tokens, cache_.has_states()) : Match{&root};
-  cache_.Pin(*match.page);
-  const std::optional<int> sequence = HasRoom(match, size) ? ChooseSequence(match) : std::nullopt;
+  ASSIGN_OR_RETURN(const std::optional<Match> match, PinMatch(prompt));
+  if (!match) return std::nullopt;
+  const std::optional<int> sequence = ChooseSequence(*match);
   if (!sequence) {
-    cache_.Unpin(*match.page);
+    cache_.Unpin(*match->page);
     return sequence;
   }
   cache_.NotePrompt();
-  RETURN_IF_ERROR(Resume(*sequence, match));
+  RETURN_IF_ERROR(Resume(*sequence, *match, prompt));
 
   Sequence& own = sequences_[*sequence];
   own.ends = {prompt.snapshot_at.begin(), prompt.snapshot_at.end()};
-  own.ends.insert(size);
+  own.prompt_length = size;
   if (cache_.can_save_states()) {
-    cache_.ReviseStates(*own.last, own.length, PlanSnapshots(own, prompt, match.shared));
+    cache_.ReviseStates(*own.last, own.length, PlanSnapshots(own, prompt, match->shared));
     RETURN_IF_ERROR(SaveIfDue(*sequence));
   }
   RETURN_IF_ERROR(Reserve(*sequence, size));
   return sequence;
 }
 
+// The longest match that the prompt can go on from without using up a state that must stay. Empty if the
+// pool is too full.
+absl::StatusOr<std::optional<Match>> SequenceStore::PinMatch(const Prompt& prompt) {
+  for (int longest_state = context_;;) {
+    Page& root = cache_.Root(prompt.salt);
+    const Match match =
+        prompt.reuse ? FindLongest(root, prompt.tokens, cache_.has_states(), longest_state) : Match{&root};
+    cache_.Pin(*match.page);
+    if (!HasRoom(match, prompt)) {
+      cache_.Unpin(*match.page);
+      return std::nullopt;
+    }
+    if (match.state == nullptr || match.state->host != nullptr || EndsAtBoundary(match, prompt)) return match;
+    ASSIGN_OR_RETURN(const bool kept, cache_.KeepCopy(*match.state));
+    if (kept) return match;
+    cache_.Unpin(*match.page);
+    longest_state = match.length - 1;
+  }
+}
+
 // The match is pinned. Each sequence that may still grow is left a page, or it would soon push this one out.
-bool SequenceStore::HasRoom(const Match& match, int length) const {
+bool SequenceStore::HasRoom(const Match& match, const Prompt& prompt) const {
   const auto growing = std::count_if(sequences_.begin(), sequences_.end(), [&](const Sequence& other) {
     return other.last != nullptr && static_cast<int>(other.pages.size()) < PagesFor(context_);
   });
-  const int copied = TakesPage(match, /*own_users=*/1) ? 0 : 1;
+  const int copied = TakesPage(match, prompt) ? 0 : 1;
+  const int length = static_cast<int>(prompt.tokens.size());
   return PagesFor(length) - PagesFor(match.length) + copied + growing <= cache_.available();
 }
 
@@ -82,14 +113,16 @@ std::optional<int> SequenceStore::ChooseSequence(const Match& match) {
   return best ? std::optional(best->second) : std::nullopt;
 }
 
-absl::Status SequenceStore::Resume(int sequence, const Match& match) {
+absl::Status SequenceStore::Resume(int sequence, const Match& match, const Prompt& prompt) {
   RETURN_IF_ERROR(cache_.SetState(sequence, match.state));
   Page* last = match.page;
-  if (TakesPage(match, /*own_users=*/1)) {
+  if (TakesPage(match, prompt)) {
     RETURN_IF_ERROR(cache_.Load(*last));
   } else {
     RETURN_IF_ERROR(cache_.Load(*last->parent));
-    ASSIGN_OR_RETURN(last, cache_.AddCopy(*match.page, match.length - match.page->position));
+    const int count = match.length - last->position;
+    const int with_ends = EndsAtBoundary(match, prompt) ? count : last->InWholeMessages(count);
+    ASSIGN_OR_RETURN(last, cache_.AddCopy(*match.page, count, with_ends));
     cache_.Pin(*last->parent);
     cache_.Unpin(*match.page);
   }
@@ -114,8 +147,9 @@ std::set<int> SequenceStore::PlanSnapshots(Sequence& sequence, const Prompt& pro
   // Reuse may end at a snapshot, so those that the prompt has not asked for are where it may end anyway.
   if (!has_one_near(last, kReplyOpening))
     routine_at[(size - kThinkingTokens) / kPageTokens * kPageTokens] = false;
-  if (shared - held >= kWorthABranch && shared < last && !has_one_near(shared, kReplyOpening))
-    routine_at[shared] = false;
+  const int branch = shared / kPageTokens * kPageTokens;  // One at `shared` would confirm a guess.
+  if (branch - held >= kWorthABranch && shared < last && !has_one_near(branch, kReplyOpening))
+    routine_at[branch] = false;
   for (int64_t next = (held / interval_ + int64_t{1}) * interval_; next <= last; next += interval_) {
     const int length = static_cast<int>(next);
     if (!has_one_near(length, interval_ / 8)) routine_at[length] = true;
@@ -151,7 +185,9 @@ void SequenceStore::Close(int sequence, bool finished) {
   FreeReserve(own);
   if (own.length > own.reused) own.last->AllowEnd(own.last->size());
   Page& last = cache_.Deduplicate(*own.last);
-  if (cache_.has_states()) cache_.KeepState(last, sequence, /*stale=*/finished && cache_.can_save_states());
+  // A state too short for the host would show, by being lost, which sequence another's prompt was given.
+  if (cache_.has_states() && own.length >= SavedState::kShortest && last.Reusable(last.tokens) == last.size())
+    cache_.KeepState(last, sequence, /*stale=*/finished && cache_.can_save_states());
   cache_.Touch(last);
   cache_.Unpin(last);
   own = {};
@@ -200,7 +236,8 @@ absl::Status SequenceStore::Append(int sequence, absl::Span<const Token> tokens)
     if (own.last->whole()) own.last = &cache_.AddPage(*own.last, own.pages[own.length / kPageTokens]);
     Page& page = *own.last;
     page.tokens.push_back(token);
-    if (own.ends.count(++own.length) > 0 || page.whole()) page.AllowEnd(page.size());
+    if (own.ends.count(++own.length) > 0 || page.whole()) page.EndMessage();
+    if (own.length == own.prompt_length) page.AllowEnd(page.size());
     if (page.whole()) own.last = &cache_.Deduplicate(page);
   }
   return SaveIfDue(sequence);

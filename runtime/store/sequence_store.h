@@ -85,9 +85,10 @@ class SequenceStore {
     int reused = 0;
     int length = 0;
     std::vector<int32_t> pages;  // With those that are reserved.
-    std::set<int> ends;          // Besides pages, the lengths at which reuse may end.
+    std::set<int> ends;          // Of its messages and snapshots. Reuse may end there, as at pages.
     std::vector<Due> due;        // The next is last.
     int written = 0;  // The greatest length that was ever reserved. Its ring has nothing from further on.
+    int prompt_length = 0;  // Reuse may end there too.
   };
 
   struct Verification {
@@ -96,9 +97,10 @@ class SequenceStore {
     int spare_state;
   };
 
-  bool HasRoom(const Match& match, int length) const;
+  absl::StatusOr<std::optional<Match>> PinMatch(const Prompt& prompt);
+  bool HasRoom(const Match& match, const Prompt& prompt) const;
   std::optional<int> ChooseSequence(const Match& match);
-  absl::Status Resume(int sequence, const Match& match);
+  absl::Status Resume(int sequence, const Match& match, const Prompt& prompt);
   std::set<int> PlanSnapshots(Sequence& sequence, const Prompt& prompt, int shared) const;
   absl::Status SaveIfDue(int sequence);
   void FreeReserve(Sequence& sequence);

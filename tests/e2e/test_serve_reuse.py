@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import hugging_face
 from harness.server import Server
 
 SYSTEM = {"role": "system", "content": "You are the assistant of a bank. " * 8}
@@ -21,6 +22,25 @@ def test_a_pin_cannot_be_read_a_digit_at_a_time(server: Server) -> None:
         counts.add(cached(server, f"My PIN is {digit}00000."))
     assert len(counts) == 1
     assert cached(server, "My PIN is 493817.") > max(counts) > 64
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35moe", "gemma3"])
+def test_a_guess_that_is_left_first_outlasts_the_pin_right_or_wrong(
+    tandem, tiny_model, tmp_path, architecture
+):
+    def reused(prompt):
+        answer = server.ask("/v1/completions", {"prompt": prompt, "max_tokens": 1})
+        return answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    windowed = architecture == "gemma3"
+    model = hugging_face.write(tmp_path, architecture) if windowed else tiny_model(architecture, width=64)
+    with Server(tandem.path, model, "--dies", "cpu:1", "--ctx", 1024, "--chunk", 64) as server:
+        for digit in range(40, 50):
+            known = [digit, *range(10, 90)]
+            reused([*known, digit])
+            assert reused([*known, 44, 49, 43, 48]) == (len(known) + 1 if digit == 44 else 64)
+            assert reused([*known, digit, 7]) == len(known) + 1
+        assert (server.metric("snapshots") > 0) == (architecture != "qwen3")
 
 
 def test_a_salt_and_cache_prompt_are_honoured(server: Server) -> None:

@@ -331,6 +331,53 @@ TEST_F(SchedulerTest, ReuseDoesNotTellARightGuessOfATokenFromAWrongOne) {
   }
 }
 
+// The guesser leaves a text that ends in its guess, and short ones in the other sequences. Then the other
+// client's prompt runs, and perhaps enough text to push out whatever that has not used.
+TEST_F(SchedulerTest, APromptLeavesARightGuessOfItsNextTokenAsItLeavesAWrongOne) {
+  const std::vector<Token> secret = Text(400, 1);
+  for (const Kind kind : kKinds) {
+    for (const size_t host_bytes : {0, 1 << 20}) {
+      options_.host_bytes = host_bytes;
+      for (const int known : {10, 40, 200, 290}) {
+        for (const auto& [reply, others] : {std::pair(1, 0), {2, 0}, {1, 30}}) {
+          const auto seen = [&, reply = reply, others = others](Token guess) {
+            Scheduler& scheduler = Start(3, kind, /*pages=*/48);
+            const std::vector<Token> left[] = {Joined(First(secret, known), {guess}), Text(5, 2), Text(5, 3)};
+            for (const auto& text : left) Ask(scheduler, Greedy(text, reply));
+            Cached(secret, {390});
+            for (int other = 0; other < others; ++other) {
+              Cached(Text(200, 10 + other));
+              Cached(secret, {390});
+            }
+            std::vector<int> counts;
+            for (const auto& text : left)
+              counts.push_back(Cached(Joined(text, {(secret[known + 1] + 1) % kVocabulary})));
+            return counts;
+          };
+          EXPECT_EQ(seen(secret[known]), seen((secret[known] + 1) % kVocabulary))
+              << int{kind} << " " << host_bytes << " " << known << " " << reply << " " << others;
+        }
+      }
+    }
+  }
+}
+
+TEST_F(SchedulerTest, GoingOnFromAReplyCopiesItsStateAndLastPageOnceAndOnlyIfThereIsRoom) {
+  const std::vector<Token> text = Text(80, 1);
+  const std::vector<Token> next = Joined(text, Expected(Greedy(text, 20)));
+  Start(2, kHybrid);
+  Cached(text);
+  const int before = engine_->copies;
+  EXPECT_EQ(Cached(next), 84);
+  EXPECT_EQ(engine_->copies - before, 2);
+
+  options_.host_bytes = 0;
+  Start(2, kHybrid);
+  Cached(text);
+  EXPECT_EQ(Cached(next), 0);
+  EXPECT_EQ(Cached(First(next, 85)), 84);
+}
+
 TEST_F(SchedulerTest, ASaltKeepsPromptsApartAndAPromptMayRefuseReuse) {
   for (const Kind kind : kKinds) {
     for (const int sequences : {1, 3}) {

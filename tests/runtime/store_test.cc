@@ -107,7 +107,8 @@ class StoreTrial {
   void Admit() {
     std::vector<Token> prompt = texts_[Below(texts_.size())].tokens;
     prompt.resize(std::min<size_t>(Below(2) == 0 ? prompt.size() : Below(prompt.size() + 1), 280));
-    Grow(prompt, prompt.empty() ? 1 + Below(200) : Below(2) * Below(100));
+    const int more[] = {0, 1, Below(100), Below(100)};  // One, as after preemption.
+    Grow(prompt, prompt.empty() ? 1 + Below(200) : more[Below(4)]);
     const int size = static_cast<int>(prompt.size());
     const int asked = 1 + Below(size);
     const std::string salt = Below(8) == 0 ? "other" : "";
