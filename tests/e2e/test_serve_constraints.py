@@ -335,6 +335,26 @@ def test_a_refusal_names_the_field_and_the_cause(
     )
 
 
+def test_an_object_may_require_thousands_of_members(babbling: Server) -> None:
+    names = [f"p{index}" for index in range(3000)]
+    schema = {"properties": {name: {"type": "integer"} for name in names}, "required": names}
+    assert babble(babbling, json_schema=schema, max_tokens=40)["message"]["content"].startswith("{")
+
+
+def test_grammars_that_ran_out_of_time_give_up_their_turns(babbling: Server) -> None:
+    def refusal(most: int) -> str:  # Each would take minutes.
+        members = {f"p{i}": {"type": "string", "pattern": f"^.{{1,{most}}}x{i}$"} for i in range(4000)}
+        answer = babbling.ask(
+            "/v1/chat/completions", {"messages": HI, "json_schema": {"properties": members}}
+        )
+        return str(answer.json()["error"]["message"])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all("to compile" in message for message in pool.map(refusal, range(60, 64)))
+    assert "to compile" in refusal(60)
+    assert babble(babbling, json_schema={"const": "next"})["message"]["content"] == '"next"'
+
+
 def test_run_takes_a_schema_as_editors_save_it(tandem: Tandem, model: Path, tmp_path: Path) -> None:
     schema = tmp_path / "pet.json"
     schema.write_text(json.dumps(Pet.model_json_schema(), indent=1), encoding="utf-8-sig", newline="\r\n")

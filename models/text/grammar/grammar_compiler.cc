@@ -20,6 +20,7 @@
 #include "models/text/chat_request.h"
 #include "models/text/grammar/json_grammar.h"
 #include "models/text/grammar/utf8_masks.h"
+#include "third_party/xgrammar_deadline.h"
 #include "third_party/xgrammar_log.h"
 
 namespace tandem {
@@ -31,7 +32,7 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kKeptGrammars = 256;
 constexpr size_t kKeptGrammarBytes = size_t{128} << 20;
 constexpr int64_t kKeptRuleBytes = int64_t{96} << 20;  // XGrammar's own cache, of which a third is for rules.
-constexpr int kMostCompiling = 4;                      // XGrammar cannot be stopped, so these may overrun.
+constexpr int kMostCompiling = 4;
 constexpr int kMostWaiting = 256;
 
 void ReplaceSchemas(Json& node) {
@@ -182,7 +183,7 @@ class GrammarCompiler::Task final : public GrammarCompilation {
   absl::StatusOr<MaskSource> NewReply(const std::string& field, std::vector<Token> ends,
                                       bool end_late) const override {
     const std::lock_guard lock(mutex_);
-    if (!result_)
+    if (!result_ || absl::IsDeadlineExceeded(result_->status()))
       return InvalidField(field,
                           absl::StrCat("be simpler: it takes over ", kTimeLimit.count(), " s to compile"));
     if (absl::IsInvalidArgument(result_->status()))
@@ -225,18 +226,23 @@ class GrammarCompiler::Task final : public GrammarCompilation {
 
  private:
   absl::StatusOr<Compiled> Compile(Shared& shared) {
+    const Clock::time_point deadline = Clock::now() + kTimeLimit;
     {
       const std::lock_guard lock(mutex_);
-      deadline_ = Clock::now() + kTimeLimit;
+      deadline_ = deadline;
       changed_.notify_all();
     }
     std::string fault;
     try {
+      xgrammar::GrammarCompiler& compiler = shared.Compiler();
+      const XGrammarDeadline limit(deadline);
       Json tree = Json::parse(tree_);
       ReplaceSchemas(tree);
-      xgrammar::CompiledGrammar grammar = shared.Compiler().CompileStructuralTag(tree.dump());
+      xgrammar::CompiledGrammar grammar = compiler.CompileStructuralTag(tree.dump());
       fault = TakeXGrammarWarning();
       if (fault.empty()) return Compiled{std::move(grammar), shared.utf8};
+    } catch (const XGrammarDeadline::Passed&) {
+      return absl::DeadlineExceededError("");
     } catch (const std::exception& error) {
       fault = error.what();
     }

@@ -17,6 +17,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr size_t kMaxSchemaSteps = 500'000;
+// Finding a member takes linear time. So many names count as a step, which leaves room for an object with as
+// many members as a schema may have subschemas.
+constexpr size_t kNamesPerStep = 64;
 constexpr int kMaxReferenceDepth = 64;
 
 JsonTypes TypesNamed(const Json& name) {
@@ -60,7 +63,8 @@ JsonTypes TypeOf(const Json& value) {
 }
 
 void SchemaParts::Step() const {
-  if (++*steps_ > kMaxSchemaSteps) throw SchemaFault{"be simpler: its alternatives combine in too many ways"};
+  if (++*steps_ > kMaxSchemaSteps)
+    throw SchemaFault{"be simpler: it has too many members, values or combinations of alternatives"};
 }
 
 const Json& SchemaParts::Target(const Json& reference) const {
@@ -168,9 +172,9 @@ SchemaParts SchemaParts::Member(const std::string& key) const {
   SchemaParts member = Empty();
   for (const Part& part : parts_) {
     const Json& properties = MemberOf(*part.schema, "properties");
-    *steps_ += properties.size() / 16;  // Finding a member takes linear time.
-    if (properties.contains(key)) {
-      member.Add(properties[key]);
+    *steps_ += properties.size() / kNamesPerStep;
+    if (const auto found = properties.find(key); found != properties.end()) {
+      member.Add(*found);
     } else if (part.schema->contains("additionalProperties") &&
                MemberOf(*part.schema, "patternProperties").empty()) {
       member.Add((*part.schema)["additionalProperties"]);
