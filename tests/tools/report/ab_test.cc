@@ -360,6 +360,60 @@ TEST(ExperimentTest, AnArmThatFailsMidwayDoesNotCostTheOthersResults) {
   EXPECT_EQ(ErrorOf(CheckSound(findings)), "arm B failed: timed out");
 }
 
+class FaultyDrafts final : public ToyDies {
+ public:
+  enum Fault : uint8_t { kNone, kVerify, kRollBack };
+
+  FaultyDrafts(Draft draft, Fault fault) : ToyDies(InfoOf(draft)), fault_(fault) {}
+
+  absl::Status Predict(const StepPlan& step, Sink sink) override {
+    int row = 0;
+    return ToyDies::Predict(step, [&](Prediction next) {
+      if (fault_ == kVerify && row++ > 0) std::reverse(next.logits.begin(), next.logits.end());
+      return sink(std::move(next));
+    });
+  }
+  absl::Status RollBack(int sequence, int spare_state, int rows) override {
+    return fault_ == kRollBack ? absl::OkStatus() : ToyDies::RollBack(sequence, spare_state, rows);
+  }
+  const StepTrace& trace() override { return no_trace_; }
+
+ private:
+  static EngineInfo InfoOf(Draft draft) {
+    EngineInfo info = Describe(1, 128, 64, /*hybrid=*/true);
+    info.config.draft = draft;
+    info.config.kv = DType::kF16;
+    info.dies[0].die.free_bytes = 100;
+    return info;
+  }
+
+  const Fault fault_;
+  StepTrace no_trace_;
+};
+
+TEST(ExperimentTest, AWrongVerifyOrRollbackIsFoundInTheFirstArmOrALaterOne) {
+  for (const auto fault : {FaultyDrafts::kNone, FaultyDrafts::kVerify, FaultyDrafts::kRollBack}) {
+    for (const bool first : {false, true}) {
+      FakeGpu sensors;
+      Experiment experiment;
+      experiment.arms = ParseArms({"draft=off", "draft=lookup"}, {}).value();
+      if (first) std::swap(experiment.arms[0], experiment.arms[1]);
+      experiment.prompt = {1, 2};
+      experiment.rounds = 2;
+      experiment.load = [&](const RunConfig& config) {
+        return EngineInternals::Over(std::make_unique<FaultyDrafts>(config.draft, fault));
+      };
+      ASSERT_OK_AND_ASSIGN(const Findings findings, RunExperiment(experiment, sensors));
+      if (fault != FaultyDrafts::kNone) {
+        EXPECT_THAT(ErrorOf(CheckSound(findings)), AllOf(HasSubstr("arm draft=lookup"), HasSubstr("differ")));
+        continue;
+      }
+      EXPECT_OK(CheckSound(findings));
+      EXPECT_THAT(findings.arms.at(1).divergences, AllOf(testing::SizeIs(64), Each(testing::Lt(1e-9))));
+    }
+  }
+}
+
 TEST(ExperimentTest, ClocksThatDifferBetweenArmsBringTheCommandThatPinsThem) {
   FakeGpu steady;
   ASSERT_OK_AND_ASSIGN(const Findings even, steady.Run(2));

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "runtime/generate/sampler.h"
+#include "tools/measure/ab/judgement.h"
 #include "tools/measure/ab/rounds.h"
 #include "tools/measure/report/divergence.h"
 #include "tools/measure/report/document.h"
@@ -62,6 +63,8 @@ bool ComparesDrafts(const std::vector<Arm>& arms) {
     return arm.config.drafts() || arm.config.draft_tokens > 0 || arm.config.draft != arms[0].config.draft;
   });
 }
+
+int MostDrafts(const Engine& engine) { return std::max(0, engine.most_draft_rows() - 1); }
 
 class Runner {
  public:
@@ -174,16 +177,38 @@ class Runner {
       prediction = std::move(next[0]);
       if (IsCompared(step)) reference_logits_.push_back(prediction.logits);
     }
-    return absl::OkStatus();
+    return MostDrafts(engine) > 0 ? CheckOwnDrafts(engine) : absl::OkStatus();
   }
 
+  absl::Status CheckOwnDrafts(Engine& engine) const {
+    ArmResult drafted;
+    RETURN_IF_ERROR(Compare(engine, drafted));
+    const double median = Percentile(drafted.divergences, 50);
+    if (median < kAgreementBound) return absl::OkStatus();
+    return absl::DataLossError(absl::StrCat("its outputs with drafts differ from those without (median KL ",
+                                            Figure(median), "); use draft=off"));
+  }
+
+  // An engine that drafts gets the script as drafts, ever more at a time, of which the last one, two or none
+  // are wrong. So most rows come from verifying, and all but the first follow a rollback.
   absl::Status Compare(Engine& engine, ArmResult& result) const {
     RETURN_IF_ERROR(Restart(engine, 1).status());
-    for (int step = 0; step < experiment_.tokens; ++step) {
-      ASSIGN_OR_RETURN(const std::vector<Prediction> next,
-                       engine.Decode({{0, script_[step]}}, IsCompared(step) ? Engine::kAllLogits : 1));
-      if (!IsCompared(step)) continue;
-      result.divergences.push_back(Divergence(reference_logits_[result.divergences.size()], next[0].logits));
+    const int most = MostDrafts(engine);
+    for (int step = 0, pass = 0; step < experiment_.tokens; ++pass) {
+      const int drafts = most == 0 ? 0 : std::min(1 + pass % most, experiment_.tokens - step - 1);
+      const int right = std::max(0, drafts - (pass + 1) % 3);
+      std::vector<Token> tokens(script_.begin() + step, script_.begin() + step + drafts + 1);
+      for (int row = right + 1; row <= drafts; ++row)
+        tokens[row] = (tokens[row] + 1) % engine.info().vocabulary;
+      Engine::Run run = {0, tokens, Engine::Predict::kAfterLast, Engine::kAllLogits};
+      run.drafts = drafts;
+      const int end = step + right + 1;
+      RETURN_IF_ERROR(engine.Step({run}, [&](size_t, const Prediction& next) {
+        if (step < end && IsCompared(step++))
+          result.divergences.push_back(Divergence(reference_logits_[result.divergences.size()], next.logits));
+        return absl::OkStatus();
+      }));
+      if (drafts > 0) RETURN_IF_ERROR(engine.Accept(0, right));
     }
     return absl::OkStatus();
   }
