@@ -56,8 +56,10 @@ foreach(name ${exported})
 endforeach()
 install(EXPORT tandem NAMESPACE tandem:: FILE tandemTargets.cmake DESTINATION lib/cmake/tandem)
 
-# The headers that the docs name, and those that they include.
-file(GLOB pending RELATIVE ${PROJECT_SOURCE_DIR} models/text/*.h)
+# The public headers of models/text, the others that the docs name, and those that they include.
+set(pending byte_bpe chat_prompt chat_request chat_template merger reply_parser reply_stops reply_tags reply_tools
+  request_json sentence_piece special_tokens text_file tokenizer utf8 vocabulary word_splitter)
+list(TRANSFORM pending REPLACE ".+" "models/text/\\0.h")
 list(APPEND pending runtime/chat.h runtime/engine.h runtime/scheduler.h models/checkpoint.h kernels/base/status.h
   kernels/base/option.h kernels/base/watchdog.h comm/link_child.h comm/nccl_output.h models/formats/temporary_name.h)
 set(headers "")

@@ -10,6 +10,17 @@ from conftest import ROOT
 from harness.program import Tandem, run
 
 COUNT = ["--raw", "-p", "Count:", "--temp", 0, "--repeat-penalty", 1, "-n", 16, "--dies", "cpu:2"]
+PUBLIC_TEXT = {
+    "byte_bpe",
+    "merger",
+    "sentence_piece",
+    "special_tokens",
+    "tokenizer",
+    "vocabulary",
+    "word_splitter",
+}
+PUBLIC_TEXT |= {"chat_prompt", "chat_request", "chat_template", "request_json", "text_file", "utf8"}
+PUBLIC_TEXT |= {"reply_parser", "reply_stops", "reply_tags", "reply_tools"}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +62,19 @@ def test_only_public_headers_are_installed(prefix):
     folders = {path.parent.name for path in (prefix / "include").rglob("*.h")}
     assert {"runtime", "text"} <= folders
     assert not folders & {"execute", "startup", "store", "cuda", "cpu", "hub"}
+    text = {path.stem for path in (prefix / "include" / "tandem" / "models" / "text").glob("*.h")}
+    sources = "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
+    included = set(re.findall(r'#include "((?:comm|kernels|models|runtime)/\S+)"', sources))
+    assert [name for name in included if not (prefix / "include" / "tandem" / name).exists()] == []
+    assert {name for name in text if f"models/text/{name}.h" not in included} <= PUBLIC_TEXT <= text
+    assert not text & {
+        "merge_table",
+        "normalizer",
+        "bare_arguments",
+        "chat_marks",
+        "reply_pattern",
+        "reply_values",
+    }
     named = re.findall(
         r"`((?:comm|kernels|models|runtime)/\S+\.h)`", (ROOT / "docs" / "faults.md").read_text()
     )
