@@ -161,6 +161,17 @@ def test_a_side_file_differs_only_in_its_type(
     assert report["config"]["draft"] == draft
 
 
+def test_convert_may_replace_its_source_but_not_the_side_file(
+    tandem: Tandem, plain: Path, with_mtp: Path, tmp_path: Path
+) -> None:
+    model = shutil.copy(plain, tmp_path / "m.gguf")
+    side = shutil.copy(with_mtp, tmp_path / "mtp-m.gguf")
+    assert "give another name" in tandem("convert", model, side, "--type", "F16", status=2).stderr
+    tandem("convert", model, model, "--type", "F16")
+    assert side.read_bytes() == with_mtp.read_bytes()
+    assert model.read_bytes() != plain.read_bytes()
+
+
 @pytest.mark.parametrize(("blocks", "key"), [(3, None), (2, None), (2, 1)])
 def test_the_blocks_tensor_counts_for_more_than_its_key(
     tandem: Tandem, with_mtp: Path, tmp_path: Path, blocks: int, key: int | None

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <filesystem>
 #include <map>
 #include <vector>
 
@@ -35,6 +36,7 @@ class ConvertCommand final : public Command {
     if (output_.path == "-") output_.path = "/dev/stdout";
     RETURN_IF_ERROR(CheckReplaceable(output_.path, {source_}, /*gguf=*/true));
     ASSIGN_OR_RETURN(const Checkpoint source, OpenCheckpoint(source_, ConsoleProgress()));
+    RETURN_IF_ERROR(CheckSparesOtherFiles(source));
     RETURN_IF_ERROR(DescribeModel(source).status());
     const std::string contents = Survey(source);
     RETURN_IF_ERROR(Convert(source, output_.mix, output_.path, output_.threads, ConsoleProgress()));
@@ -43,6 +45,21 @@ class ConvertCommand final : public Command {
   }
 
  private:
+  // The result may replace SOURCE itself, but no file that comes with it, such as that of its MTP block.
+  absl::Status CheckSparesOtherFiles(const Checkpoint& source) const {
+    const auto is_output = [&](const std::string& path) {
+      std::error_code ignored;
+      return std::filesystem::equivalent(path, output_.path, ignored);
+    };
+    if (is_output(source_)) return absl::OkStatus();
+    for (const FileStamp& file : source.files) {
+      if (!is_output(file.path)) continue;
+      return UsageError(absl::StrCat(output_.path, " is read as a part of ", source_,
+                                     ", and the result would replace it; give another name"));
+    }
+    return absl::OkStatus();
+  }
+
   // Tells of tensors that will not be as the user may expect, and returns the bytes of each type as text.
   std::string Survey(const Checkpoint& source) const {
     std::map<DType, uint64_t> bytes;
