@@ -17,6 +17,7 @@
 #include "runtime/plan/cost.h"
 #include "runtime/plan/lower.h"
 #include "runtime/startup/cluster.h"
+#include "runtime/startup/context_warning.h"
 #include "runtime/startup/linker.h"
 #include "runtime/startup/loader.h"
 #include "runtime/startup/read_rate.h"
@@ -87,9 +88,7 @@ absl::Status Startup::Open(const RunConfig& config) {
   info_.config = plan_.config;
   info_.ranks = dies_.machine.ranks();
   info_.vocabulary = spec_.vocabulary;
-  if (info_.config.context > spec_.context && ranks_.own == 0) {
-    spdlog::warn("the model was trained for {} tokens; expect poor text beyond them", spec_.context);
-  }
+  if (ranks_.own == 0) WarnOfLongContext(spec_, info_.config.context);
   if (plan_.dies.size() < dies_.backends.size()) {
     dies_.peer_access.reset();
     dies_.backends.resize(plan_.dies.size());

@@ -186,6 +186,13 @@ def test_a_context_on_auto_holds_the_depth(tandem, full_size):
     assert plan(tandem, *flags, "--depth", 262144, status=1)["config"]["ctx"] == 262144
 
 
+@pytest.mark.parametrize("flag", ["--ctx", "--depth"])
+def test_a_context_beyond_the_models_own_is_warned_of(tandem, full_size, flag):
+    for tokens, warns in [(262144, False), (262145, True)]:
+        errors = tandem("plan", full_size, *K80, flag, tokens, status=None).stderr
+        assert errors.count("the model was trained for 262144 tokens") == warns
+
+
 def test_each_remedy_that_is_named_works(tandem, full_size):
     flags = {"--profile": "k80", "--type": "Q3_K", "--parallel": 64, "--ctx": 262144, "--host-experts": "off"}
 

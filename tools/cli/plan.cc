@@ -13,6 +13,7 @@
 #include "runtime/plan/cluster.h"
 #include "runtime/plan/cost.h"
 #include "runtime/plan/profiles.h"
+#include "runtime/startup/context_warning.h"
 #include "runtime/startup/dies.h"
 #include "tools/cli/command.h"
 #include "tools/cli/destination.h"
@@ -137,6 +138,7 @@ class PlanCommand final : public Command {
     ASSIGN_OR_RETURN(const Plan plan,
                      PlanForDepths(spec, dies.machine, [&] { return SmallerTypes(source, pure_); }));
     for (const std::string& choice : plan.choices) spdlog::info("auto: {}", choice);
+    WarnOfLongContext(spec, plan.config.context);
     for (std::string& line : Assumptions(dies.machine, plan)) assumptions.push_back(std::move(line));
 
     const PlanOutput output = {spec, dies.machine, plan, depths_, std::move(assumptions)};
