@@ -46,7 +46,7 @@ inline constexpr AttendCounts kAttendCounts[] = {
     {8, 979, 1485},
 };
 
-inline constexpr int kPrepareHead = 910;
+inline constexpr int kPrepareHead = 945;
 inline constexpr int kJoinWarp = 665;
 inline constexpr int kDeltaDecodeWarp = 805;
 inline constexpr int kDeltaConvolve = 1603;
