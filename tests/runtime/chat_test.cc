@@ -108,10 +108,10 @@ TEST_F(ChatTest, AReusedPrefixGivesTheReferencesGreedyReply) {
                         Engine::Create(checkpoint, config).value())
                 .value();
 
-    std::vector<Token> text = RandomTokens(9, 256, 1);
+    std::vector<Token> text = RandomTokens(19, 256, 1);
     ReplyObserver observer;
     observer.on_token = [&](const TokenEvent& event, bool /*is_text*/) { text.push_back(event.token); };
-    for (const int reused : {0, 12, 0}) {
+    for (const int reused : {0, 22, 0}) {
       const size_t prompt_size = text.size();
       ASSERT_OK_AND_ASSIGN(const Reply reply, chat_->Generate(PromptFrom(text), settings_, {}, observer));
       EXPECT_EQ(reply.outcome.cached_tokens, reused) << architecture;
