@@ -66,8 +66,10 @@ if ((${#cpp[@]})); then
   use_fetched_toolkit "" 37
   configure build-lint "${CUDA_OPTIONS[@]}"
   cmake build-lint >/dev/null
+  xgrammar=(build-lint/third_party/xgrammar-*/{cpp,include,3rdparty/picojson,3rdparty/dlpack/include})
   check clang-tidy "$VENV/bin/python" tools/checks/tidy.py --build build-lint --cuda "$CUDA11" \
-    --passes "$CACHE/clang-tidy" --include "$LLAMA_CPP/include" --jobs "$(job_count)" "${cpp[@]}"
+    --passes "$CACHE/clang-tidy" --include "$LLAMA_CPP/include" "${xgrammar[@]/#/--include=}" \
+    --jobs "$(job_count)" "${cpp[@]}"
 fi
 
 ((${#failures[@]} == 0)) || fail "lint failed: ${failures[*]}"

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "models/text/reply_tags.h"
 #include "models/text/reply_values.h"
 
 namespace tandem {

@@ -46,8 +46,10 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarp) Prepare(Problem problem)
     turns[i] = pair < op.rope_pairs ? Turn(info.position, __ldg(op.rope_frequencies + pair)) : float2{};
   }
   float growth = 1;
-  if (op.growth_period > 0)
-    growth += op.query_growth * __logf(static_cast<float>(1 + info.position / op.growth_period));
+  if (op.growth_period > 0) {
+    const int periods = info.position / op.growth_period;
+    growth += op.query_growth * __logf(static_cast<float>(1 + periods));
+  }
   AwaitPrevious();
   NoteBegin(problem.times);
 
