@@ -15,6 +15,13 @@
 namespace tandem {
 namespace {
 
+// What the model was trained for before its RoPE was scaled.
+int OriginalContext(SpecBuilder& builder) {
+  constexpr int kLongest = 1 << 30;
+  return builder.Count("rope.scaling.original_context_length", kLongest,
+                       builder.Count("context_length", kLongest));
+}
+
 constexpr int kMaxHeads = 1024;
 constexpr int kMaxHeadDim = 512;
 constexpr int kMaxChannels = 1 << 18;
@@ -66,9 +73,7 @@ float ApplyYarn(SpecBuilder& builder, double base, double factor, bool rounds,
   const double multiplier = builder.Real("rope.scaling.yarn_log_multiplier", 0);
   builder.Require(multiplier >= 0 && std::isfinite(multiplier),
                   "its yarn_log_multiplier is negative or not finite");
-  const int most = 1 << 30;
-  const int trained =
-      builder.Count("rope.scaling.original_context_length", most, builder.Count("context_length", most));
+  const int trained = OriginalContext(builder);
   const double dims = 2.0 * static_cast<double>(frequencies.size());
   const auto pair_that_turns = [&](double times) {
     return dims * std::log(trained / (2 * M_PI * times)) / (2 * std::log(base));
@@ -190,11 +195,7 @@ Attention ReadAttention(SpecBuilder& builder, const AttentionStyle& style, const
   attention.gated = style.gated;
   attention.rope = rope;
   attention.query_growth = static_cast<float>(builder.Real("attention.temperature_scale", 0));
-  if (attention.query_growth != 0) {
-    constexpr int kLongest = 1 << 30;
-    attention.growth_period = builder.Count("rope.scaling.original_context_length", kLongest,
-                                            builder.Count("context_length", kLongest));
-  }
+  if (attention.query_growth != 0) attention.growth_period = OriginalContext(builder);
 
   const int dim = attention.head_dim;
   if (!style.scales_scores)

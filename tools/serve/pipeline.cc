@@ -1,8 +1,8 @@
 #include "tools/serve/pipeline.h"
 
 #include <spdlog/spdlog.h>
-#include <algorithm>
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <mutex>
