@@ -212,9 +212,14 @@ def test_llama_cpp_reads_a_converted_file_alike(tandem, llama_cpp, tmp_path, die
         ("gpt-oss", ["embed_tokens", "o_proj", "down_proj"]),
     ],
 )
-def test_the_default_math_takes_what_overflows_f16(tandem, folder, tmp_path, dies, name, grown):
-    """Gemma's feed-forward grows, and gpt-oss's residual. The norms that follow take that back."""
-    large = shutil.copytree(folder(name), tmp_path / "large")
+def test_the_default_math_takes_what_overflows_f16(tandem, tmp_path, dies, name, grown):
+    """Gemma's feed-forward grows, and gpt-oss's residual. The norms that follow take that back.
+
+    Every token takes all experts: a near tie, which any rounding may break, would drown what is measured.
+    """
+    all_experts = {"num_local_experts": 4, "num_experts_per_tok": 4} if name == "gpt-oss" else {}
+    small = hugging_face.write(tmp_path / "small", name, **all_experts)
+    large = shutil.copytree(small, tmp_path / "large")
     tensors = safetensors.numpy.load_file(large / "model.safetensors")
     tensors |= {key: 2**15 * value for key, value in tensors.items() if any(part in key for part in grown)}
     safetensors.numpy.save_file(tensors, large / "model.safetensors", {"format": "pt"})
@@ -224,12 +229,13 @@ def test_the_default_math_takes_what_overflows_f16(tandem, folder, tmp_path, die
         model, ids = tmp_path / "m.gguf", random_ids(300)
         tandem("convert", source, model, "--type", kind)
         fast = tandem.logits(model, ids, "--dies", dies, "--scheme", "tp", "--prefill", 150)
-        return np.median(kl_divergence(tandem.logits(model, ids, "--math", "exact", *TP), fast))
+        by_token = kl_divergence(tandem.logits(model, ids, "--math", "exact", *TP), fast)
+        return np.median(by_token.reshape(2, 150), axis=1)
 
     for kind in ["Q8_0", "F16"]:
-        usual, overflowing = divergence(folder(name), kind), divergence(large, kind)
-        print(f"{kind}: KL {overflowing:.3g}, usually {usual:.3g}")
-        assert overflowing <= 2 * usual
+        usual, overflowing = divergence(small, kind), divergence(large, kind)
+        print(f"{kind}: KL in prefill and decode {overflowing}, usually {usual}")
+        assert (overflowing <= 2 * usual).all()
 
 
 def test_a_gemma_3_file_of_62_layers_has_the_27bs_scale(tandem, tmp_path):

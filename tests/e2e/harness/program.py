@@ -20,10 +20,10 @@ def _environment(changes):
 
 def kernel_flags(arguments):
     """The flags that TANDEM_TEST_KERNELS adds to a command line whose dies are GPUs."""
-    kernels = os.environ.get("TANDEM_TEST_KERNELS")
+    kernels = os.environ.get("TANDEM_TEST_KERNELS") or "auto"
     pairs = itertools.pairwise(map(str, arguments))
     on_gpus = any(flag == "--dies" and value.startswith(("cuda", "split")) for flag, value in pairs)
-    return ["--kernels", kernels] if kernels and on_gpus else []
+    return ["--kernels", kernels] if kernels != "auto" and on_gpus else []
 
 
 def _heed_signals():
