@@ -115,38 +115,12 @@ struct BookCodes {
   template <typename Loaded>
   static TANDEM_DEVICE float4 Read(const uint32_t (&words)[kWords], const Loaded& /*side*/,
                                    const uint32_t* table, int row, int col) {
-    const uint32_t word = words[(row * kLaneCols + col) / 8];
-#if __CUDA_ARCH__ >= 700
-    // Look-ups are bound by shared memory there, so one row of the two goes to the integer units.
-    if (kType == DType::kMXFP4 && row == 1) {
-      const uint32_t levels[2] = {SignedLevels(word), SignedLevels(word >> 16)};
-      const auto pick = [&](int i) {
-        return __uint_as_float(__byte_perm(levels[i / 2], 0, 0x4440 + i % 2 * 2 + col % 8 / 4));
-      };
-      return {pick(0), pick(1), pick(2), pick(3)};
-    }
-#endif
-    const uint32_t codes = word >> col % 8 & 0x0F0F0F0FU;
+    const uint32_t codes = words[(row * kLaneCols + col) / 8] >> col % 8 & 0x0F0F0F0FU;
     const auto one = [&](int i) {
       return __uint_as_float(LookUp<uint8_t>(table, __byte_perm(codes, 0, 0x4440 + i)));
     };
     return {one(0), one(1), one(2), one(3)};
   }
-
-#if __CUDA_ARCH__ >= 700
-  // The table's bytes for the four lowest nibbles, each a sign above the index of a magnitude. A permutation
-  // gives 0 for a selector whose top bit is set, since no magnitude reaches 128.
-  static TANDEM_DEVICE uint32_t SignedLevels(uint32_t nibbles) {
-    constexpr uint32_t kZeros = kZero * 0x01010101U;
-    constexpr uint32_t kLow = MakeTable().words[0] - kZeros;
-    constexpr uint32_t kHigh = MakeTable().words[1] - kZeros;
-    const auto positive = [](uint32_t selectors) {
-      asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(kLow), "r"(kHigh));
-      return selectors;
-    };
-    return kZeros + positive(nibbles) - positive(nibbles ^ 0x8888);
-  }
-#endif
 };
 
 }  // namespace tandem::cuda
