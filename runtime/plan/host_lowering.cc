@@ -133,7 +133,18 @@ HostLowering::Exchanges HostLowering::Add(const Moe& moe, WeightId norm, Experts
           {{}, kHost, index}};
 }
 
-HostProgram HostLowering::Finish() {
+HostProgram HostLowering::Finish(const std::vector<Op>& ops, const std::vector<Label>& labels) {
+  if (!replacements_.empty()) {
+    program_.fetching = ops;
+    program_.fetching_labels = labels;
+  }
+  for (auto one = replacements_.rbegin(); one != replacements_.rend(); ++one) {
+    const auto replace = [&](auto& all, const auto& with) {
+      all.insert(all.erase(all.begin() + one->begin, all.begin() + one->end), with.begin(), with.end());
+    };
+    replace(program_.fetching, one->ops);
+    replace(program_.fetching_labels, one->labels);
+  }
   program_.scratch = pinned_.Take<std::byte>(scratch_bytes_);
   return std::move(program_);
 }

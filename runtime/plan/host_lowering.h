@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "kernels/base/arena.h"
@@ -40,7 +41,18 @@ class HostLowering {
   // They are given those at which the die fetches them.
   Exchanges Add(const Moe& moe, WeightId norm, ExpertsUpOp& up, ExpertsDownOp& down);
 
-  HostProgram Finish();
+  // What a step that fetches the experts runs in place of some of Program::layers.
+  struct Replacement {
+    std::vector<Op> ops;
+    std::vector<Label> labels;
+    ptrdiff_t begin;
+    ptrdiff_t end = 0;
+  };
+  // In the order of the layers.
+  void WhenFetching(Replacement replacement) { replacements_.push_back(std::move(replacement)); }
+
+  // Given Program::layers and its labels.
+  HostProgram Finish(const std::vector<Op>& ops, const std::vector<Label>& labels);
   size_t weight_bytes() const { return weights_.peak(); }
 
  private:
@@ -60,6 +72,7 @@ class HostLowering {
   std::byte* fetched_ = nullptr;
   std::byte* activations_ = nullptr;
   size_t scratch_bytes_ = 0;
+  std::vector<Replacement> replacements_;
   HostProgram program_;
 };
 

@@ -20,13 +20,6 @@ struct LabelledOps {
   std::vector<Label> labels;
 };
 
-// What a step that fetches experts from the host runs in place of some of Program::layers.
-struct Replacement {
-  ptrdiff_t begin;
-  ptrdiff_t end = 0;
-  LabelledOps with = {};
-};
-
 // Every block ends in a projection onto the residual, of which each die computes a partial sum. A group's
 // first die adds its part to the residual and the others overwrite theirs, so that a plain in-place
 // all-reduce leaves the new residual on every die. A norm on a block's output needs the whole sum, so such a
@@ -122,8 +115,7 @@ class Lowering {
     work_.Rewind(work_.peak());
     program_.short_layers = program_.layers;
     if (capacity_.drafts) KeepDeltaInputs();
-    program_.host = host_experts_.Finish();
-    if (!replacements_.empty()) WriteFetchingLayers();
+    program_.host = host_experts_.Finish(program_.layers, program_.layer_labels);
     program_.scratch = work_.Take<std::byte>(scratch_bytes_);
     program_.capacity = capacity_;
     program_.state_bytes = state_.peak();
@@ -180,18 +172,6 @@ class Lowering {
         }
       }
       program_.rollback.push_back(ops[i]);
-    }
-  }
-
-  void WriteFetchingLayers() {
-    std::vector<Op>& ops = program_.host.fetching = program_.layers;
-    std::vector<Label>& labels = program_.host.fetching_labels = program_.layer_labels;
-    for (auto one = replacements_.rbegin(); one != replacements_.rend(); ++one) {
-      const auto replace = [&](auto& all, const auto& with) {
-        all.insert(all.erase(all.begin() + one->begin, all.begin() + one->end), with.begin(), with.end());
-      };
-      replace(ops, one->with.ops);
-      replace(labels, one->with.labels);
     }
   }
 
@@ -486,10 +466,10 @@ class Lowering {
   // The die begins its shared expert while the host works, and ends by adding that to the host's result.
   void AddHostExperts(const Moe& moe, ExpertsUpOp up, ExpertsDownOp down) {
     const HostLowering::Exchanges exchanges = host_experts_.Add(moe, norm_, up, down);
-    Replacement fetching = {static_cast<ptrdiff_t>(program_.layers.size())};
-    fetching.with = {
+    HostLowering::Replacement fetching = {
         {exchanges.weights, up, down},
-        {{OpKind::kFromHost, layer_}, {OpKind::kExpertsUp, layer_}, {OpKind::kExpertsDown, layer_}}};
+        {{OpKind::kFromHost, layer_}, {OpKind::kExpertsUp, layer_}, {OpKind::kExpertsDown, layer_}},
+        static_cast<ptrdiff_t>(program_.layers.size())};
 
     up.gate.data = up.up.data = down.down.data = nullptr;
     up.gate.rows = up.up.rows = down.down.cols = 0;
@@ -501,9 +481,9 @@ class Lowering {
     if (HasShare(moe.shared)) Emit(OpKind::kExpertsDown, down);
 
     if (!host_experts_.can_fetch()) return;
-    for (const Op& op : fetching.with.ops) Reserve(op, capacity_.step_rows());
+    for (const Op& op : fetching.ops) Reserve(op, capacity_.step_rows());
     fetching.end = static_cast<ptrdiff_t>(program_.layers.size());
-    replacements_.push_back(std::move(fetching));
+    host_experts_.WhenFetching(std::move(fetching));
   }
 
   void AddHead() {
@@ -586,7 +566,6 @@ class Lowering {
   Arena weights_, pages_, work_, host_;
   Arena state_;  // Only the first sequence's is laid out.
   HostLowering host_experts_;
-  std::vector<Replacement> replacements_;
   std::map<WeightId, Matrix> placed_;
   size_t scratch_bytes_ = 0;
   int layer_ = kNoLayer;
