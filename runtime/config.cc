@@ -484,6 +484,13 @@ std::vector<OptionValue> OptionValues(const RunConfig& config) {
   return values;
 }
 
+void LeaveSchemeOpen(RunConfig& config) {
+  config.scheme = Scheme::kAuto;
+  config.tp_size = 0;
+  config.stream_share.reset();
+  config.layer_split.clear();
+}
+
 Scheme ImpliedScheme(const RunConfig& config) {
   if (config.scheme != Scheme::kAuto) return config.scheme;
   if (config.tp_size > 0) return Scheme::kTp;

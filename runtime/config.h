@@ -98,6 +98,9 @@ struct OptionValue {
 };
 std::vector<OptionValue> OptionValues(const RunConfig& config);
 
+// Resets the scheme to auto, with the settings that belong to one scheme or one number of dies.
+void LeaveSchemeOpen(RunConfig& config);
+
 // config.scheme, unless that is auto and a flag that belongs to one scheme was given.
 Scheme ImpliedScheme(const RunConfig& config);
 

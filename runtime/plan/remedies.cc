@@ -37,13 +37,6 @@ void Provide(Setup& setup, int count) {
   dies.assign(count, die);
 }
 
-void LeaveSchemeOpen(RunConfig& config) {
-  config.scheme = Scheme::kAuto;
-  config.tp_size = 0;
-  config.stream_share.reset();
-  config.layer_split.clear();
-}
-
 Ladder MoreDies(const RunConfig& config) {
   Ladder ladder;
   if (config.dies.kind == DieKind::kPartition) return ladder;

@@ -241,11 +241,8 @@ absl::StatusOr<Dies> OpenDies(const ModelSpec& spec, RunConfig& config, const Ho
 absl::StatusOr<Dies> OpenOwnDies(const ModelSpec& spec, RunConfig& config, Neighbours neighbours,
                                  const Hooks& hooks) {
   RunConfig alone = config;  // Without what must suit the dies of all ranks.
-  alone.scheme = Scheme::kAuto;
+  LeaveSchemeOpen(alone);
   alone.comm = Comm::kAuto;
-  alone.tp_size = 0;
-  alone.stream_share.reset();
-  alone.layer_split.clear();
   if (!alone.dies.kind) {
     const Watchdog watchdog(5 * hooks.driver_patience, "opening the dies", Watchdog::kDriverHung);
     RETURN_IF_ERROR(ChooseDies(spec, alone, /*usual_cpu_dies=*/1));
