@@ -220,7 +220,7 @@ class Analysis {
                std::vector<HostOp>& host_ops) const {
     Lane lane(trace, layers, scale);
     const auto at = [&](uint64_t time) { return std::min(total, starts_[die] + Since(die, time)); };
-    double sent = 0;  // To the host.
+    double sending = 0, sent = 0;  // To the host.
 
     const double* next_transfer = transfers_[die].data();
     for (const TimedInterval& timed : *logs_[die]) {
@@ -237,10 +237,13 @@ class Analysis {
         trace.barrier_ms += lane.Spend(end - std::max(transfer, 0.0), Activity::kWait, label);
         trace.barrier_ms += lane.Spend(end, Activity::kTransfer, label);
       } else if (label.kind == OpKind::kToHost) {
+        sending = at(timed.begin);
         lane.Spend(sent = end, Activity::kTransfer, label);
       } else if (label.kind == OpKind::kFromHost) {
         if (const HostTimes& host = timed.host; host.end > 0) {
-          const auto after = [&](uint64_t ns) { return std::min(end, sent + static_cast<double>(ns)); };
+          // A die that was held up reads its clock long after the host has begun.
+          const double start = std::max(sending, std::min(sent, end - static_cast<double>(host.end)));
+          const auto after = [&](uint64_t ns) { return std::min(end, start + static_cast<double>(ns)); };
           host_ops.push_back({after(host.up_begin),
                               after(host.down_begin),
                               {OpKind::kExpertsUp, label.layer},

@@ -34,9 +34,9 @@ class Simulation {
  public:
   explicit Simulation(const Clocks& clocks) : clocks_(clocks) {}
 
-  void Add(int die, const Interval& interval, double begin, double end) {
+  void Add(int die, const Interval& interval, double begin, double end, const HostTimes& host = {}) {
     const Clock& clock = clocks_.of[die];
-    logs_[die].push_back({&interval, clock.Read(begin), clock.Read(end), logs_[die].empty()});
+    logs_[die].push_back({&interval, clock.Read(begin), clock.Read(end), logs_[die].empty(), host});
   }
 
   StepTrace Trace(double ms) const {
@@ -71,6 +71,25 @@ INSTANTIATE_TEST_SUITE_P(
                     Clocks{"microsecond", {{777, 1, 1000}, {uint64_t{1} << 60, 0.9999, 1000}}},
                     Clocks{"coarse", {{5000, 1, 32000}, {uint64_t{3} << 59, 1.0001, 32000}}}),
     testing::PrintToStringParamName());
+
+// As when another process has the GPU, from the copy of the experts' inputs until their result is ready.
+TEST_P(TimelineTest, TheHostsWorkCountsInFullIfItsDieReadsTheClockLate) {
+  const Interval to_host = {{OpKind::kToHost, 0}};
+  const Interval from_host = {{OpKind::kFromHost, 0}};
+  for (const double sent_us : {100, 600, 1100, 4990}) {
+    Simulation simulation(GetParam());
+    simulation.Add(0, to_host, 0, sent_us);
+    simulation.Add(0, from_host, sent_us, std::max(sent_us, 1100.0) + 10,
+                   {/*up_begin=*/200'000, /*down_begin=*/700'000, /*end=*/1'000'000});
+    const StepTrace trace = simulation.Trace(6);
+    ASSERT_TRUE(trace.host.has_value());
+    const DieTrace& host = *trace.host;
+    const DieTrace& die = trace.dies[0];
+    EXPECT_NEAR(host.by_kind[static_cast<int>(OpKind::kExpertsUp)].ms, 0.5, 1e-6) << sent_us;
+    EXPECT_NEAR(host.by_kind[static_cast<int>(OpKind::kExpertsDown)].ms, 0.3, 1e-6) << sent_us;
+    EXPECT_NEAR(host.compute_ms + host.wait_ms, die.compute_ms + die.transfer_ms + die.wait_ms, 1e-6);
+  }
+}
 
 TEST_P(TimelineTest, TheEarlyDieWaitsAtEachSum) {
   constexpr double kTransferUs = 10;
