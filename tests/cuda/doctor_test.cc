@@ -60,7 +60,8 @@ TEST_F(FakeDoctorTest, DiesThatComputeNothingFailEveryKernelAndTransport) {
        {"driver", "toolkit", "code cuda:1", "cuBLAS", "NCCL", "memory cuda:2", "link cuda:1,2"})
     EXPECT_THAT(Said(check), testing::StartsWith("ok")) << check;
   EXPECT_THAT(Said("code cuda:0"), testing::StartsWith("warning"));
-  for (const char* check : {"weights Q3_K", "attention f16, heads of 64", "delta rule", "candidates"}) {
+  for (const char* check :
+       {"weights Q3_K", "attention f16, heads of 64", "delta rule", "candidates", "long prompts"}) {
     EXPECT_THAT(Said(check), HasSubstr("failed: cuda:1, --math exact: wrong results"));
     EXPECT_THAT(Said(check), HasSubstr("; cuda:2, --math exact: wrong results"));
   }

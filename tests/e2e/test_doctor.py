@@ -15,7 +15,7 @@ def test_sound_dies_pass_every_check(tandem, dies, tmp_path):
     results = {check["check"]: check["result"] for check in report["checks"]}
     wanted = [f"weights {name}" for name in TYPES.split()]
     wanted += [f"attention {kv}, heads of {size}" for kv in ("f16", "q8_0", "f32") for size in (64, 128, 256)]
-    wanted += ["routing", "delta rule", "candidates", "long products"]
+    wanted += ["routing", "delta rule", "candidates", "long prompts", "long products"]
     wanted += ["transport peer", "transport host", "remote weights"]
     assert {name: results.get(name) for name in wanted} == dict.fromkeys(wanted, "ok")
     lines = re.findall(r"^(ok|warning|failed|not checked) +(.*?): ", result.stdout, re.M)

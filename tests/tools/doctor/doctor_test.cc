@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/portable_only.h"
+#include "kernels/cuda/method.h"
 #include "tests/runtime/flags.h"
 #include "tools/measure/doctor/diagnosis.h"
 #include "tools/measure/doctor/kernel_checks.h"
@@ -297,6 +298,18 @@ TEST(KernelCheckTest, JudgesTheHeadOfTheLongProducts) {
       Scale(project->input.x, project->targets[0].matrix.cols / 2, 1.05F);
   };
   EXPECT_FINDING(CheckSpoiled("long products", spoil), kFailed, "the matrix product in decode of 2 rows", "");
+}
+
+TEST(KernelCheckTest, JudgesAPromptLongEnoughForCublas) {
+  const auto spoil = [](const Op& op, const Step& step) {
+    const auto* project = std::get_if<ProjectOp>(&op);
+    if (project == nullptr) return;
+    const Matrix& matrix = project->targets[0].matrix;
+    if (cuda::UsesBlas(cuda::MethodFor({}, matrix, step.rows)))
+      Scale(project->input.x, matrix.cols / 2, 1.05F);
+  };
+  EXPECT_FINDING(CheckSpoiled("long prompts", spoil), kFailed, "the matrix product in prefill of 256 rows",
+                 "");
 }
 
 // Passes its trial, which has at most three rows, and then spoils sums or messages of four.

@@ -12,9 +12,8 @@
 namespace tandem::doctor {
 namespace {
 
-constexpr int kChunk = 70;  // Too many rows for the matvec.
 constexpr int kSequences = 4;
-constexpr int kContext = 128;
+constexpr int kFurtherTokens = 58;  // Of context, after the first chunk.
 
 void Append(const Prediction& prediction, std::vector<float>& values) {
   values.insert(values.end(), prediction.logits.begin(), prediction.logits.end());
@@ -39,16 +38,16 @@ double LargestError(absl::Span<const float> got, absl::Span<const float> want) {
   return largest;
 }
 
-RunConfig ForExercise(RunConfig config) {
-  config.context = kContext;
-  config.chunk = kChunk;
+RunConfig ForExercise(RunConfig config, int chunk) {
+  config.context = chunk + kFurtherTokens;
+  config.chunk = chunk;
   config.sequences = kSequences;
   return config;
 }
 
-absl::StatusOr<std::unique_ptr<Engine>> CreateReference(const Checkpoint& model, DType kv,
-                                                        const Hooks& hooks) {
-  RunConfig config = ForExercise({});
+absl::StatusOr<std::unique_ptr<Engine>> CreateReference(const Checkpoint& model, DType kv, const Hooks& hooks,
+                                                        int chunk) {
+  RunConfig config = ForExercise({}, chunk);
   config.dies = {DieKind::kCpu, {}, 0, 1};
   config.scheme = Scheme::kSingle;
   config.threads = 1;
@@ -63,13 +62,14 @@ std::string NameOfPass(bool single_rows, int rows) {
 }
 
 absl::StatusOr<std::vector<PassResult>> Exercise(Engine& engine, int candidates) {
-  const std::vector<Token> tokens = RandomTokens(kContext, engine.info().vocabulary, /*seed=*/1);
+  const RunConfig& config = engine.info().config;
+  const std::vector<Token> tokens = RandomTokens(config.context, engine.info().vocabulary, /*seed=*/1);
   const Token* next = tokens.data();
   std::vector<PassResult> results;
   const auto in_pass = [&](const absl::Status& status) {
     return absl::Status(status.code(), absl::StrCat("in ", results.back().name, ": ", status.message()));
   };
-  for (const int rows : {kChunk, 7}) {
+  for (const int rows : {config.chunk, 7}) {
     results.push_back({NameOfPass(/*single_rows=*/false, rows), {}});
     const absl::StatusOr<Prediction> prediction = engine.Prefill(0, absl::MakeSpan(next, rows), candidates);
     if (!prediction.ok()) return in_pass(prediction.status());

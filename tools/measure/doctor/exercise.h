@@ -19,12 +19,14 @@ inline constexpr double kRoundedTolerance = 0.1;  // With activations or caches 
 // The largest such share. Infinite if a value is missing or not a number.
 double LargestError(absl::Span<const float> got, absl::Span<const float> want);
 
-// `config`, with room for Exercise.
-RunConfig ForExercise(RunConfig config);
+inline constexpr int kUsualChunk = 70;  // Too many rows for the matvec.
+
+// `config`, with room for an Exercise that begins with a prompt of `chunk` tokens.
+RunConfig ForExercise(RunConfig config, int chunk = kUsualChunk);
 
 // The judge of all others: one CPU thread, in float32 and with the portable kernels.
 absl::StatusOr<std::unique_ptr<Engine>> CreateReference(const Checkpoint& model, DType kv,
-                                                        const Hooks& hooks = {});
+                                                        const Hooks& hooks = {}, int chunk = kUsualChunk);
 
 std::string NameOfPass(bool single_rows, int rows);  // "decode of 4 rows".
 
@@ -33,7 +35,7 @@ struct PassResult {
   std::vector<float> values;  // Of all rows: the logits, or each candidate's token and logit.
 };
 
-// Prefills twice, and decodes one row and several. `candidates` is as for Engine.
+// Prefills a chunk and a few rows, and decodes one row and several. `candidates` is as for Engine.
 absl::StatusOr<std::vector<PassResult>> Exercise(Engine& engine, int candidates);
 
 }  // namespace tandem::doctor

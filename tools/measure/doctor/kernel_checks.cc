@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "kernels/base/deadline.h"
 #include "kernels/base/status.h"
+#include "kernels/cuda/method.h"
 #include "runtime/startup/startup.h"
 #include "tools/measure/doctor/exercise.h"
 
@@ -128,10 +129,11 @@ struct Expected {
   std::vector<PassResult> candidates;
 };
 
-absl::StatusOr<Expected> RunReference(const Checkpoint& model, DType kv) {
+absl::StatusOr<Expected> RunReference(const KernelCase& test, const Checkpoint& model) {
   Expected expected;
   Tap tap;
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, CreateReference(model, kv, tap.Attach({})));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   CreateReference(model, test.kv, tap.Attach({}), test.chunk));
   const auto keep = [&](const Output&, const Step&, std::vector<float>& values) {
     expected.outputs.push_back(values);
   };
@@ -289,6 +291,13 @@ std::vector<KernelCase> KernelCases() {
   cases.push_back({"wide products", wide, {TypeName(DType::kQ3_K)}});
   cases.back().also_fast = true;
 
+  TinyModel expanded = Smallest("llama");  // GPUs give its gate and up to cuBLAS.
+  expanded.types = {DType::kQ3_K};
+  expanded.ffn = cuda::kMinBlasMatrixRows;
+  cases.push_back({"long prompts", expanded, {TypeName(DType::kQ3_K)}});
+  cases.back().chunk = cuda::kMinBlasRows;
+  cases.back().also_fast = true;
+
   // On a K80, a block's share of this head is more than it multiplies in one round or writes in one run.
   TinyModel tall = Smallest("qwen35moe");
   tall.types = {DType::kQ3_K};
@@ -302,12 +311,12 @@ std::vector<KernelCase> KernelCases() {
 
 Finding CheckKernels(const KernelCase& test, const RunConfig& config, const Hooks& hooks) {
   const Checkpoint model = test.model.Build();
-  const absl::StatusOr<Expected> expected = RunReference(model, test.kv);
+  const absl::StatusOr<Expected> expected = RunReference(test, model);
   if (!expected.ok()) {
     return {test.check, Verdict::kFailed, absl::StrCat("the CPU's reference: ", expected.status().message()),
             "close other programs; if it stays, report this output as a bug"};
   }
-  RunConfig one = ForExercise(config);
+  RunConfig one = ForExercise(config, test.chunk);
   one.scheme = Scheme::kSingle;
   one.graphs = Graphs::kOff;
   one.kv = test.kv;

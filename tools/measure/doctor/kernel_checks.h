@@ -8,6 +8,7 @@
 #include "runtime/config.h"
 #include "runtime/startup/hooks.h"
 #include "tools/convert/tiny_model.h"
+#include "tools/measure/doctor/exercise.h"
 #include "tools/measure/doctor/finding.h"
 
 namespace tandem::doctor {
@@ -17,6 +18,7 @@ struct KernelCase {
   TinyModel model;
   std::vector<std::string> subjects;  // The results that count: of a weight type, or of another kind of op.
   DType kv = DType::kF32;
+  int chunk = kUsualChunk;
   bool also_fast = false;    // Under --math fast too.
   bool every_shape = false;  // On GPUs, in each launch shape that tuning may choose too.
 };
