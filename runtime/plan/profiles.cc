@@ -42,4 +42,17 @@ Machine ProfileMachine(const Profile& profile, const std::vector<int>& devices) 
 
 Machine K80Machine(const std::vector<int>& devices) { return ProfileMachine(kProfiles[0], devices); }
 
+void LimitArithmetic(const RunConfig& config, Machine& machine) {
+  // Half of what 64 lanes can do, the fewest in a multiprocessor that has tensor cores.
+  constexpr double kFloatTflopsPerGigahertz = 0.064;
+  for (DieInfo& die : machine.dies) {
+    die.exact = config.math == Math::kExact;
+    if (config.kernels == KernelSet::kKepler) die.prefill_rows = kProfiles[0].prefill_rows;
+    if (config.kernels == KernelSet::kVolta) die.tensor_cores = false;
+    if (!die.half_blas || (!die.exact && config.kernels != KernelSet::kKepler)) continue;
+    die.half_blas = die.tensor_cores = false;
+    die.prefill_tflops = kFloatTflopsPerGigahertz * die.multiprocessors * die.gigahertz;
+  }
+}
+
 }  // namespace tandem

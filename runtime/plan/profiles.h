@@ -29,4 +29,7 @@ absl::Span<const Profile> Profiles();
 Machine ProfileMachine(const Profile& profile, const std::vector<int>& devices);
 Machine K80Machine(const std::vector<int>& devices);
 
+// Takes from GPUs that are only described what config.math and config.kernels would from real ones.
+void LimitArithmetic(const RunConfig& config, Machine& machine);
+
 }  // namespace tandem

@@ -164,6 +164,14 @@ def test_other_cards_have_profiles(tandem, full_size, profile, mib, pages):
     assert ("--memory managed" in plan(tandem, *flags, "--die-memory", "8GiB", status=1)["reason"]) == pages
 
 
+@pytest.mark.parametrize(
+    ("flags", "tflops"), [("--kernels volta", 48), ("--kernels kepler", 7.07), ("--math exact", 7.07)]
+)
+def test_a_profile_has_no_tensor_cores_where_flags_forbid_them(tandem, full_size, flags, tflops):
+    report = plan(tandem, full_size, "--profile", "v100", *flags.split())
+    assert f"does {tflops} TFLOP/s" in report["assumptions"][1]
+
+
 @pytest.mark.parametrize("machine", [[*K80, "--scheme", "tp"], ["--dies", "cpu:1"]], ids=["k80", "cpu"])
 def test_predictions_count_attention_at_each_depth(tandem, full_size, machine):
     result = tandem(

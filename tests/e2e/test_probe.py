@@ -151,6 +151,13 @@ def plan_with(tandem, tiny_model, tmp_path):
     return run
 
 
+def test_a_probe_of_voltas_keeps_their_halves_unless_math_is_exact(plan_with):
+    probe = invented_k80()
+    probe["dies"][0]["assumed"] |= {"half_blas": True, "prefill_tflops": 8}
+    assert "does 8 TFLOP/s" in plan_with(probe)["assumptions"][1]
+    assert "does 0.666 TFLOP/s" in plan_with(probe, "--math", "exact")["assumptions"][1]
+
+
 def test_a_plan_needs_no_gpu_and_says_what_was_measured(plan_with):
     plan = plan_with(invented_k80(), "--scheme", "stream", encoding="utf-16")
     assert [die["name"] for die in plan["dies"]] == ["Tesla K80 (cuda:2)", "Tesla K80 (cuda:3)"]

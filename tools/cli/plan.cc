@@ -128,6 +128,7 @@ class PlanCommand final : public Command {
     const DieSelection& selection = model_.config.dies;
     if (profile_ != nullptr || ForProbedGpus()) {
       dies.machine = profile_ != nullptr ? ProfileMachine(*profile_, selection.devices) : probe_->Gpus();
+      LimitArithmetic(model_.config, dies.machine);
       dies.machine.on_offer = !listed && selection.kind == DieKind::kCuda;
     } else {
       ASSIGN_OR_RETURN(

@@ -34,7 +34,8 @@ void AddDies(const Results& results, const Machine& machine, Json& report) {
     if (info.multiprocessors > 0) {
       die["assumed"].update({{"multiprocessors", info.multiprocessors},
                              {"gigahertz", info.gigahertz},
-                             {"tensor_cores", info.tensor_cores}});
+                             {"tensor_cores", info.tensor_cores},
+                             {"half_blas", info.half_blas}});
     }
     if (!results.reads.empty()) {
       die["read_gb_per_s"] = results.reads[index].local_gb_per_s;

@@ -50,6 +50,7 @@ DieInfo ParseDie(const Field& field, DieKind kind) {
     die.multiprocessors = static_cast<int>(std::clamp(assumed["multiprocessors"].Number(), 1.0, kMost));
     die.gigahertz = Positive(assumed["gigahertz"]);
     die.tensor_cores = assumed["tensor_cores"].Bool();
+    die.half_blas = assumed["half_blas"].present() ? assumed["half_blas"].Bool() : die.tensor_cores;
   }
   return die;
 }
