@@ -62,7 +62,13 @@ struct ExpertsCase {
   int shared_width;
   DType types[4];  // Of gate, up, shared gate and shared up; down takes the second and fourth.
   bool biases = false;
+  std::vector<float> magnitudes = {};  // Of the down's inputs, in turn.
 };
+
+void Magnify(Floats& rows, size_t width, const std::vector<float>& magnitudes) {
+  for (size_t i = 0; i < rows.size() && !magnitudes.empty(); ++i)
+    rows[i] *= magnitudes[i / width % magnitudes.size()];
+}
 
 std::string NameOf(const ExpertsCase& c, const Batch& batch) {
   std::string types;
@@ -105,8 +111,7 @@ class MatrixOpTest : public OpTest {
                               c.accumulate ? " accumulate" : "", batch.Name()));
     const int cols = c.matrices[0]->shape.cols;
     HostInput input(random(), c.kind, batch.size(), cols, c.head_dim);
-    for (size_t i = 0; i < input.x.size() && !c.magnitudes.empty(); ++i)
-      input.x[i] *= c.magnitudes[i / cols % c.magnitudes.size()];
+    Magnify(input.x, cols, c.magnitudes);
     ProjectOp op;
     op.input = Upload(input);
     op.accumulate = c.accumulate;
@@ -183,8 +188,10 @@ class MatrixOpTest : public OpTest {
         naive::ChooseExperts(RouterLogits(random(), rows, c.experts), c.experts, c.used);
     const Weights& down = RandomWeights(c.types[1], c.hidden, c.routed_width, c.experts);
     const Weights& shared_down = RandomWeights(c.types[3], c.hidden, c.shared_width, 1, 1);
-    const HostInput routed(random(), Input::kSwiGlu, choices.size(), c.routed_width);
-    const HostInput shared(random(), Input::kSwiGlu, rows, c.shared_width);
+    HostInput routed(random(), Input::kSwiGlu, choices.size(), c.routed_width);
+    HostInput shared(random(), Input::kSwiGlu, rows, c.shared_width);
+    Magnify(routed.x, c.routed_width, c.magnitudes);
+    Magnify(shared.x, c.shared_width, c.magnitudes);
     const Floats shared_logits = random().Bell(c.shared_width > 0 ? rows : 0);
     const Floats before = accumulate ? random().Bell(rows * c.hidden) : Floats(rows * c.hidden);
     const Floats biases = random().Bell(c.biases ? c.experts * c.hidden : 0);
@@ -351,6 +358,13 @@ TEST_P(MatrixOpTest, ExpertsDown) {
   bool accumulate = false;
   for (const ExpertsCase& c : cases) {
     for (const Batch& batch : Batch::Assorted()) CheckExpertsDown(c, batch, accumulate = !accumulate);
+  }
+}
+
+TEST_P(MatrixOpTest, ExpertsDownHugeAndTinyInputsSideBySide) {
+  for (const int used : {1, 4}) {
+    const ExpertsCase c = {16, used, 50, 256, 256, {kQ3, kQ3, kQ8, kQ8}, false, {1e6F, 1, 1e-7F, 3e4F, 0}};
+    for (const int rows : {1, 2, 5, 9, 70}) CheckExpertsDown(c, Batch::Prefill(rows), /*accumulate=*/false);
   }
 }
 

@@ -48,7 +48,8 @@ struct AttentionCase {
   bool adjacent;
   bool gated;
   bool norms;
-  int window = 0;  // With one come sinks and a scale on the scores, and with `norms` one on the values.
+  int window = 0;     // With one come sinks and a scale on the scores, and with `norms` one on the values.
+  float outlier = 0;  // The last element of each query, where keys have 0. Without gates or norms.
 };
 
 class SequenceOpTest : public OpTest {
@@ -105,10 +106,14 @@ class SequenceOpTest : public OpTest {
     // A norm moves keys off the codes, and then some round either way.
     if (coded && c.norms) tolerance = 3e-2;
     for (const Batch& batch : batches) {
-      const Floats q = random().Bell(batch.size() * c.heads * dim * (c.gated ? 2 : 1), 1.5F);
+      Floats q = random().Bell(batch.size() * c.heads * dim * (c.gated ? 2 : 1), 1.5F);
       const size_t count = batch.size() * op.kv_heads * dim;
-      const Floats k = coded ? TurnedBack(host, batch, NearCodes(count)) : random().Bell(count);
+      Floats k = coded ? TurnedBack(host, batch, NearCodes(count)) : random().Bell(count);
       const Floats v = coded ? NearCodes(count) : random().Bell(count);
+      if (c.outlier != 0) {
+        for (size_t i = dim - 1; i < q.size(); i += dim) q[i] = c.outlier;
+        for (size_t i = dim - 1; i < k.size(); i += dim) k[i] = 0;
+      }
       host.q = q.data();
       host.k = k.data();
       host.v = v.data();
@@ -263,6 +268,11 @@ class SequenceOpTest : public OpTest {
 
 INSTANTIATE_TEST_SUITE_P(All, SequenceOpTest, testing::ValuesIn(AllDevices()),
                          testing::PrintToStringParamName());
+
+TEST_P(SequenceOpTest, AttentionWithQueriesThatOverflowHalves) {
+  CheckAttention({8, 64, 4, 0, 16, false, false, false, /*window=*/0, /*outlier=*/1e6F}, DType::kF16, 84, 0,
+                 Conversation());
+}
 
 TEST_P(SequenceOpTest, AttentionThroughPrefillAndDecode) {
   constexpr AttentionCase kCases[] = {
