@@ -45,13 +45,14 @@ Machine K80Machine(const std::vector<int>& devices) { return ProfileMachine(kPro
 void LimitArithmetic(const RunConfig& config, Machine& machine) {
   // Half of what 64 lanes can do, the fewest in a multiprocessor that has tensor cores.
   constexpr double kFloatTflopsPerGigahertz = 0.064;
+  const bool halves = config.math == Math::kFast && config.kernels != KernelSet::kKepler;
   for (DieInfo& die : machine.dies) {
-    die.exact = config.math == Math::kExact;
+    if (die.half_blas && !halves)
+      die.prefill_tflops = kFloatTflopsPerGigahertz * die.multiprocessors * die.gigahertz;
     if (config.kernels == KernelSet::kKepler) die.prefill_rows = kProfiles[0].prefill_rows;
-    if (config.kernels == KernelSet::kVolta) die.tensor_cores = false;
-    if (!die.half_blas || (!die.exact && config.kernels != KernelSet::kKepler)) continue;
-    die.half_blas = die.tensor_cores = false;
-    die.prefill_tflops = kFloatTflopsPerGigahertz * die.multiprocessors * die.gigahertz;
+    die.exact = config.math == Math::kExact;
+    die.half_blas &= halves;
+    die.tensor_cores &= halves && config.kernels != KernelSet::kVolta;
   }
 }
 
