@@ -106,8 +106,8 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
 
   const absl::Time start = absl::Now();
   RETURN_IF_ERROR(TimeStep(die, ops, step).status());  // An idle card raises its clocks only under load.
-  ASSIGN_OR_RETURN(const absl::Duration untuned, TimeStep(die, ops, step));
-  absl::Duration best = untuned;
+  ASSIGN_OR_RETURN(absl::Duration best, TimeStep(die, ops, step));
+  absl::Duration saved;  // Counted within turns, since the card's own speed drifts.
   // A kind's best shape depends on its neighbours', so they take turns until none gains, or time is up.
   size_t turns = 0;
   for (size_t since_gain = 0; since_gain < open.size(); ++turns, ++since_gain) {
@@ -120,6 +120,7 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
       choice = (holder + step_on) % kind.choices;
       ASSIGN_OR_RETURN(const absl::Duration time, TimeStep(die, ops, step));
       if (choice != holder && time > best * (1 - kLeastGain)) continue;
+      if (choice != holder) saved += best - time;
       best = time;
       winner = choice;
     }
@@ -127,10 +128,10 @@ absl::Status Tuner::Tune(Backend& die, absl::Span<const Op> ops, const Step& ste
     if (winner != holder) since_gain = 0;
   }
   spdlog::info(
-      "{}: timed the launch shapes of {} of {} kinds of op in {:.1f} s; a step by itself went from {:.2f} to "
-      "{:.2f} ms",
+      "{}: timed the launch shapes of {} of {} kinds of op in {:.1f} s; a step by itself takes {:.2f} ms, "
+      "{:.2f} less than untuned",
       die.info().name, std::min(turns, open.size()), open.size(), absl::ToDoubleSeconds(absl::Now() - start),
-      absl::ToDoubleMilliseconds(untuned), absl::ToDoubleMilliseconds(best));
+      absl::ToDoubleMilliseconds(best), absl::ToDoubleMilliseconds(saved));
   return absl::OkStatus();
 }
 
