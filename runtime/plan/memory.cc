@@ -16,8 +16,8 @@ namespace {
 
 constexpr int kSmallestChunk = 128;
 
-// To read pinned memory, a GPU keeps an entry of 8 bytes for each page of 4 KiB.
-constexpr size_t kPinnedBytesPerTableByte = 512;
+// Pinned memory takes some of the die's: about 41 bytes for each page of 4 KiB on an H100.
+constexpr size_t kPinnedBytesPerDieByte = 4096 / 48;
 
 // A context or a KV pool that nobody asked for leaves one part in this many of a die unused, since the
 // driver's and NCCL's needs are only allowances.
@@ -290,7 +290,7 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
     die.link_bytes = comms_.empty() ? 0 : LinkBytes(comms_[0], info.kind, plan.links, index);
     die.overhead_bytes = info.overhead_bytes;
     if (info.kind != DieKind::kCpu && !programs[index].host.fetching.empty())
-      die.overhead_bytes += die.host_bytes / kPinnedBytesPerTableByte;
+      die.overhead_bytes += die.host_bytes / kPinnedBytesPerDieByte;
     die.capacity_bytes =
         config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;
     const size_t needed =

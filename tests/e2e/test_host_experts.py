@@ -94,3 +94,16 @@ def test_the_80b_and_the_120b_fit_a_k80(tandem, tmp_path, family, kind):
     seconds = 2048 / report["predicted_prefill_tokens_per_s"]
     roomy = float(re.search(r"would give [\d.]+ and (\d+)", " ".join(report["choices"]))[1])
     assert 2048 / roomy < seconds < 2048 / roomy + report["host_bytes"] / 10e9
+
+
+def test_a_plan_counts_what_pinning_takes_of_a_die(tandem, tmp_path):
+    model = write(tmp_path / "35b.gguf", "Qwen3.5-35B-A3B", "Q4_K")
+
+    def die(layers):
+        flags = ["--profile", "k80", "--dies", "cuda:0", "--host-experts", layers, "--json", "-"]
+        return json.loads(tandem("plan", model, *flags).stdout)["dies"][0]
+
+    few, many = die(25), die(40)
+    pinned = many["host_bytes"] - few["host_bytes"]
+    # On an H100, 12,876 MiB of pinned experts took 129 MiB.
+    assert pinned * 129 / 12876 < many["overhead_bytes"] - few["overhead_bytes"] < pinned / 50
