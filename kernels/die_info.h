@@ -34,6 +34,13 @@ struct DieInfo {
   bool exact = false;         // Under Math::kExact.
   int launch_choices = 0;     // The most ways to launch an op that tuning chooses among.
 
+  // Leaves the arithmetic that `math` allows, in the code of an `architecture` such as 37 or 90.
+  void LimitArithmetic(Math math, int architecture) {
+    exact = math == Math::kExact;
+    half_blas &= !exact && architecture >= 70;
+    tensor_cores &= !exact && architecture >= 75;
+  }
+
   // Each multiprocessor has four schedulers. Kepler's can issue two at once, which is not counted on.
   double instructions_per_us() const { return 4e3 * multiprocessors * gigahertz; }
 };

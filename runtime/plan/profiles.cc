@@ -45,14 +45,12 @@ Machine K80Machine(const std::vector<int>& devices) { return ProfileMachine(kPro
 void LimitArithmetic(const RunConfig& config, Machine& machine) {
   // Half of what 64 lanes can do, the fewest in a multiprocessor that has tensor cores.
   constexpr double kFloatTflopsPerGigahertz = 0.064;
-  const bool halves = config.math == Math::kFast && config.kernels != KernelSet::kKepler;
   for (DieInfo& die : machine.dies) {
-    if (die.half_blas && !halves)
+    const bool had_halves = die.half_blas;
+    die.LimitArithmetic(config.math, static_cast<int>(config.kernels));
+    if (had_halves && !die.half_blas)
       die.prefill_tflops = kFloatTflopsPerGigahertz * die.multiprocessors * die.gigahertz;
     if (config.kernels == KernelSet::kKepler) die.prefill_rows = kProfiles[0].prefill_rows;
-    die.exact = config.math == Math::kExact;
-    die.half_blas &= halves;
-    die.tensor_cores &= halves && config.kernels != KernelSet::kVolta;
   }
 }
 

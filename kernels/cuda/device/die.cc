@@ -44,9 +44,8 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
   int architecture = 0;
   RETURN_IF_CUDA_ERROR(CompiledArchitecture(&architecture));
   architecture = std::min(architecture, options.newest_architecture);
-  die->info_.exact = options.math == Math::kExact;
-  die->info_.half_blas = !die->info_.exact && architecture >= 70;
-  die->info_.tensor_cores = !die->info_.exact && architecture >= 75;
+  die->info_.half_blas = die->info_.tensor_cores = true;
+  die->info_.LimitArithmetic(options.math, architecture);
   die->queue_.arithmetic = Arithmetic::Of(die->info_);
   RETURN_IF_CUDA_ERROR(
       cudaDeviceGetAttribute(&die->queue_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
