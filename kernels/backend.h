@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "kernels/base/status.h"
 #include "kernels/die_info.h"
 #include "kernels/footprint.h"
 #include "kernels/ops.h"
@@ -96,6 +97,13 @@ class Backend {
 
   // Waits for all queued work. Calls `keep_waiting` meanwhile, and gives up with its first error.
   virtual absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) = 0;
+
+  // The same, but first lets `enqueue` queue work that may go on afterwards. That must touch no host memory.
+  virtual absl::Status FinishBefore(absl::FunctionRef<absl::Status()> enqueue,
+                                    absl::FunctionRef<absl::Status()> keep_waiting) {
+    RETURN_IF_ERROR(enqueue());
+    return Finish(keep_waiting);
+  }
 };
 
 }  // namespace tandem

@@ -314,8 +314,7 @@ absl::Status Executor::Launch(const StepPlan& step) {
 
 absl::Status Executor::Wait() {
   const absl::Cleanup unguard = [this] { limits_.EndStep(); };
-  if (program_.mtp) RETURN_IF_ERROR(FollowWithMtp(*launched_));
-  RETURN_IF_ERROR(Finish(rows_));
+  RETURN_IF_ERROR(program_.mtp ? FinishWithMtp(*launched_) : Finish(rows_));
   recorder_.Keep();
   in_step_ = false;
   ++steps_;
@@ -404,15 +403,17 @@ absl::Status Executor::Copy(const Transfer& transfer) {
   return Finish();
 }
 
-absl::Status Executor::Finish(int rows) {
+absl::Status Executor::Finish(int rows, const std::function<absl::Status()>& enqueue_unawaited) {
   Deadline deadline(limits_.Limit(rows));
   const auto health = [this] { return transport_ != nullptr ? transport_->Health() : absl::OkStatus(); };
-  RETURN_IF_ERROR(backend_.Finish([&] {
+  const auto keep_waiting = [&] {
     if (!deadline.Passed()) return health();
     return absl::DeadlineExceededError(absl::StrCat(
         "no result after ", absl::FormatDuration(limits_.Limit(rows)), ". If the die is only slow, raise ",
         Option("timeout"), "; otherwise look for errors in dmesg and nvidia-smi"));
-  }));
+  };
+  RETURN_IF_ERROR(enqueue_unawaited ? backend_.FinishBefore(enqueue_unawaited, keep_waiting)
+                                    : backend_.Finish(keep_waiting));
   return health();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -71,8 +72,9 @@ class Executor {
   // Transfer::host is this die's part.
   absl::Status Copy(const Transfer& transfer);
 
-  // Waits for the die's queued work, for as long as a step of `rows` may take.
-  absl::Status Finish(int rows = 1);
+  // Waits for the die's queued work, for as long as a step of `rows` may take, but not for what
+  // `enqueue_unawaited` adds to it.
+  absl::Status Finish(int rows = 1, const std::function<absl::Status()>& enqueue_unawaited = nullptr);
 
   // Returns once `earlier` has finished the step that this die runs next, or has been aborted. It needs no
   // deadline, since that step has one.
@@ -126,6 +128,7 @@ class Executor {
   absl::Status EnqueueDecode(int rows);
   absl::Status EnqueueLayers(const StepPlan& plan);
   absl::Status EnqueueHead(Outputs outputs);
+  absl::Status FinishWithMtp(const StepPlan& step);
   absl::Status FollowWithMtp(const StepPlan& step);
   absl::Status EnqueueUnrecorded(absl::Span<const Op> ops, const Step& step);
   absl::Status EnqueueMtpStates(const float* residuals, int row, int rows);

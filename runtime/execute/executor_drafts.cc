@@ -41,12 +41,19 @@ absl::Status Executor::EnqueueMtpInput(const StepPlan::Run& run, int row) {
   return EnqueueMtpStates(run.position > 0 ? LastResidual(run.sequence) : nullptr, row, 1);
 }
 
+// A short step's results do not wait for the block, which works while the host prepares the next step.
+absl::Status Executor::FinishWithMtp(const StepPlan& step) {
+  RETURN_IF_ERROR(CopyRows(program_.mtp->embeddings, program_.host_input.residual, step.rows));
+  if (step.is_short()) return Finish(step.rows, [&] { return FollowWithMtp(step); });
+  RETURN_IF_ERROR(FollowWithMtp(step));
+  return Finish(step.rows);
+}
+
 // Gives the block its keys and values for a step, from the model's true states. It is queued while the step
-// runs. The copies come before and after all kernels, which then overlap.
+// runs. The copies come after all kernels, which then overlap.
 absl::Status Executor::FollowWithMtp(const StepPlan& step) {
   const MtpProgram& mtp = *program_.mtp;
   const auto residual = [&](size_t row) { return program_.input.residual + row * spec_.width; };
-  RETURN_IF_ERROR(CopyRows(mtp.embeddings, program_.host_input.residual, step.rows));
   int row = 0;
   for (const StepPlan::Run& run : step.runs) {
     const int count = static_cast<int>(run.tokens.size());

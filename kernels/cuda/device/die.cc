@@ -28,6 +28,18 @@ class DieGraph final : public Graph {
   cudaGraphExec_t executable_;
 };
 
+absl::Status Poll(absl::FunctionRef<cudaError_t()> query, absl::FunctionRef<absl::Status()> keep_waiting) {
+  // Tokens are polled for without rest. Longer work is worth less than the processor.
+  const auto rest_from = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  cudaError_t state = cudaSuccess;
+  while ((state = query()) == cudaErrorNotReady) {
+    RETURN_IF_ERROR(keep_waiting());
+    if (std::chrono::steady_clock::now() > rest_from)
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return ToStatus(state, "a kernel");
+}
+
 }  // namespace
 
 Die::Die(int device, DieStream stream, DieInfo info)
@@ -64,6 +76,7 @@ absl::StatusOr<std::unique_ptr<Die>> Die::Create(int device, DieStream stream, D
     ASSIGN_OR_RETURN(die->hints_, die->Allocate(kHints * sizeof(float)));
     die->queue_.hints = reinterpret_cast<float*>(die->hints_.get());
   }
+  ASSIGN_OR_RETURN(die->awaited_, CreateEvent());
   ASSIGN_OR_RETURN(die->blas_workspace_, die->Allocate(kBlasWorkspaceBytes));
   ASSIGN_OR_RETURN(die->blas_, Blas::Create(die->queue_, die->blas_workspace_.get()));
   ASSIGN_OR_RETURN(die->uploader_, Uploader::Create(*die));
@@ -269,15 +282,14 @@ absl::StatusOr<std::unique_ptr<Graph>> Die::Capture(absl::FunctionRef<absl::Stat
 }
 
 absl::Status Die::Finish(absl::FunctionRef<absl::Status()> keep_waiting) {
-  // Tokens are polled for without rest. Longer work is worth less than the processor.
-  const auto rest_from = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
-  cudaError_t state = cudaSuccess;
-  while ((state = cudaStreamQuery(stream())) == cudaErrorNotReady) {
-    RETURN_IF_ERROR(keep_waiting());
-    if (std::chrono::steady_clock::now() > rest_from)
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
-  return ToStatus(state, "a kernel");
+  return Poll([this] { return cudaStreamQuery(stream()); }, keep_waiting);
+}
+
+absl::Status Die::FinishBefore(absl::FunctionRef<absl::Status()> enqueue,
+                               absl::FunctionRef<absl::Status()> keep_waiting) {
+  RETURN_IF_CUDA_ERROR(cudaEventRecord(awaited_.get(), stream()));
+  RETURN_IF_ERROR(enqueue());
+  return Poll([this] { return cudaEventQuery(awaited_.get()); }, keep_waiting);
 }
 
 }  // namespace tandem::cuda

@@ -43,6 +43,8 @@ class Die final : public Backend {
   absl::Status Stamp(uint64_t* time) override;
   absl::StatusOr<std::unique_ptr<Graph>> Capture(absl::FunctionRef<absl::Status()> enqueue) override;
   absl::Status Finish(absl::FunctionRef<absl::Status()> keep_waiting) override;
+  absl::Status FinishBefore(absl::FunctionRef<absl::Status()> enqueue,
+                            absl::FunctionRef<absl::Status()> keep_waiting) override;
 
   int device() const { return device_; }
 
@@ -91,6 +93,7 @@ class Die final : public Backend {
   std::optional<ManagedBlock> managed_;  // Set if weights go in unified memory.
   Mailbox mailbox_;
   std::optional<Tuner> tuner_;
+  Event awaited_;  // By FinishBefore.
   Memory hints_;
   Memory blas_workspace_;
   std::unique_ptr<Blas> blas_;

@@ -9,14 +9,16 @@ struct Event : Handle {
   Clock clock;
   bool captured = false;  // Then `clock` counts the nodes of `capture`, which expires at its end.
   std::weak_ptr<Capture> capture;
+  bool stalled = false;
 };
 
 // Waiting for another die's event is how dies are ordered, so any device may be current.
-cudaError_t AwaitEvent(const char* name, cudaEvent_t opaque) {
+cudaError_t AwaitEvent(const char* name, cudaEvent_t opaque, bool polls) {
   Call call(name);
   call.ForbidDuringCapture();
   const Event* event = call.Find<Event>(opaque);
   if (event == nullptr) return cudaSuccess;
+  if (polls && event->stalled) return cudaErrorNotReady;
   if (event->captured) {
     call.Report(Fault::kCapture, "the event was last recorded in a graph");
   } else {
@@ -76,8 +78,8 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return Call(__func__).Destroy<Event>(event); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return AwaitEvent(__func__, event); }
-cudaError_t cudaEventQuery(cudaEvent_t event) { return AwaitEvent(__func__, event); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return AwaitEvent(__func__, event, /*polls=*/false); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return AwaitEvent(__func__, event, /*polls=*/true); }
 
 cudaError_t cudaEventRecord(cudaEvent_t opaque, cudaStream_t queue) {
   Call call(__func__);
@@ -87,6 +89,7 @@ cudaError_t cudaEventRecord(cudaEvent_t opaque, cudaStream_t queue) {
   call.RequireSameDevice(*event, stream);
   event->captured = stream.capture != nullptr;
   event->capture = stream.capture;
+  event->stalled = stream.stalled;
   event->clock = stream.capture ? stream.capture->members[&stream] : stream.clock;
   return cudaSuccess;
 }
