@@ -200,7 +200,7 @@ TANDEM_DEVICE void AttendOneRow(const Problem& problem) {
                              __ldcg(problem.scratch.divisors + own[1])};
   // Past the last key or dimension it reads another, whose weight is 0.
   const auto load = [&](const Cache& rows, int key, int dim) {
-    return rows.template Load<8>(min(key, task.end - 1), dim < dims ? task.first_dim + dim : 0);
+    return rows.LoadOnce(min(key, task.end - 1), dim < dims ? task.first_dim + dim : 0);
   };
   Eight keys[2][kDim / 32];
   const auto load_keys = [&](int first) {

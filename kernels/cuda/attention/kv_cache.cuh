@@ -60,6 +60,11 @@ struct FloatCache {
     return *reinterpret_cast<const Slice<T, kDims>*>(rows + IndexInPage(position, dims, dim));
   }
 
+  // Eight halves that are not needed again soon, and so are the first to leave the caches.
+  TANDEM_DEVICE Loaded<8> LoadOnce(int position, int dim) const {
+    return {__ldcs(static_cast<const uint4*>(Address(position, dim)))};
+  }
+
   // Eight elements, or zeros, for AwaitCopies.
   TANDEM_DEVICE void CopyHalves(int position, int dim, bool present, uint4* to) const {
     StartCopy(to, Address(position, dim), present);
@@ -112,6 +117,13 @@ struct ByteCache {
   TANDEM_DEVICE Loaded<kDims> Load(int position, int dim) const {
     const uint32_t at = IndexInPage(position, dims, dim);
     return {*reinterpret_cast<const Slice<int8_t, kDims>*>(codes + at), scales[at / kWarp]};
+  }
+
+  TANDEM_DEVICE Loaded<8> LoadOnce(int position, int dim) const {
+    const uint32_t at = IndexInPage(position, dims, dim);
+    Loaded<8> eight = {{}, __ldcs(scales + at / kWarp)};
+    reinterpret_cast<uint2&>(eight.codes) = __ldcs(reinterpret_cast<const uint2*>(codes + at));
+    return eight;
   }
 
   TANDEM_DEVICE void CopyHalves(int position, int dim, bool present, uint4* to) const {
