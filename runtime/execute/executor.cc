@@ -68,19 +68,8 @@ Step Executor::MakeStep(int rows, bool single_rows) const {
 }
 
 Executor::Fragments Executor::Cut(absl::Span<const Op> ops) const {
-  Fragments fragments(1);
-  const auto is_cut = [&](const Op& op) {
-    return config_.graphs == Graphs::kFragments ? IsBarrier(op) : HostLayerOf(op) != kAbsent;
-  };
-  for (size_t i = 0; i < ops.size(); ++i) {
-    const bool eager = is_cut(ops[i]) && IsExchange(ops[i]);
-    if (eager || (i > 0 && is_cut(ops[i - 1]))) {
-      fragments.emplace_back().first = i;
-      fragments.back().eager = eager;
-    }
-    Fragment& fragment = fragments.back();
-    fragment.ops = ops.subspan(fragment.first, i + 1 - fragment.first);
-  }
+  const std::vector<FragmentOps> cuts = CutIntoFragments(ops, config_.graphs);
+  Fragments fragments(cuts.begin(), cuts.end());
   fragments.front().opens = true;
   return fragments;
 }
@@ -96,7 +85,7 @@ absl::Status Executor::Prepare() {
   one_row_ = folds ? FoldExchanges(program_.decode) : program_.decode;
   for (int rows = 1; rows <= program_.capacity.decode_rows(); ++rows)
     decode_.emplace_back(Cut(rows == 1 ? one_row_ : program_.decode)).back().closes = true;
-  for (int rows = 1; rows <= std::min(program_.capacity.step_rows(), kMaxBatchRows); ++rows)
+  for (int rows = 1; rows <= program_.capacity.short_rows(); ++rows)
     layers_.push_back(Cut(program_.short_layers));
   // A transport that times out says where it waited, but a die may stall with none waiting for it.
   Recorder::Track track =

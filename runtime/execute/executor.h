@@ -15,6 +15,7 @@
 #include "runtime/execute/staging.h"
 #include "runtime/execute/step_plan.h"
 #include "runtime/execute/time_limits.h"
+#include "runtime/plan/fragments.h"
 #include "runtime/plan/program.h"
 #include "runtime/startup/hooks.h"
 #include "runtime/trace/recorder.h"
@@ -107,12 +108,10 @@ class Executor {
 
  private:
   // A stretch of a short step: a graph if it has one, else ops to queue one by one.
-  struct Fragment {
+  struct Fragment : FragmentOps {
+    explicit Fragment(const FragmentOps& cut) : FragmentOps(cut) {}
     bool opens = false;   // It begins with the copy of the input.
     bool closes = false;  // It ends with that of the marks.
-    bool eager = false;   // It is an exchange that no graph can hold.
-    size_t first = 0;     // The number of its first op in the step.
-    absl::Span<const Op> ops;
     std::unique_ptr<Graph> graph;
   };
   using Fragments = std::vector<Fragment>;

@@ -7,6 +7,7 @@
 
 #include "kernels/base/arithmetic.h"
 #include "runtime/plan/cost.h"
+#include "runtime/plan/fragments.h"
 #include "runtime/plan/host_placement.h"
 #include "runtime/plan/lower.h"
 #include "runtime/plan/stages.h"
@@ -16,8 +17,8 @@ namespace {
 
 constexpr int kSmallestChunk = 128;
 
-// Pinned memory takes some of the die's: about 41 bytes for each page of 4 KiB on an H100.
-constexpr size_t kPinnedBytesPerDieByte = 4096 / 48;
+// To read pinned memory, a GPU keeps an entry of 8 bytes for each page of 4 KiB.
+constexpr size_t kPinnedBytesPerTableByte = 512;
 
 // A context or a KV pool that nobody asked for leaves one part in this many of a die unused, since the
 // driver's and NCCL's needs are only allowances.
@@ -289,8 +290,14 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
     if (info.kind == DieKind::kCpu) die.work_bytes += spec_.layer_embedding.bytes() / placement.dies();
     die.link_bytes = comms_.empty() ? 0 : LinkBytes(comms_[0], info.kind, plan.links, index);
     die.overhead_bytes = info.overhead_bytes;
-    if (info.kind != DieKind::kCpu && !programs[index].host.fetching.empty())
-      die.overhead_bytes += die.host_bytes / kPinnedBytesPerDieByte;
+    if (info.kind != DieKind::kCpu) {
+      const Program& program = programs[index];
+      if (!program.host.fetching.empty()) die.overhead_bytes += die.host_bytes / kPinnedBytesPerTableByte;
+      const bool copies = config_.graphs == Graphs::kAuto && !comms_.empty() && comms_[0] == Comm::kCopy;
+      const size_t graph_bytes = FragmentBytes(program, copies ? Graphs::kFragments : config_.graphs);
+      die.overhead_bytes += graph_bytes;
+      die.fragment_bytes = FragmentBytes(program, Graphs::kFragments) - graph_bytes;
+    }
     die.capacity_bytes =
         config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;
     const size_t needed =

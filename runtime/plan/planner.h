@@ -57,6 +57,7 @@ struct DiePlan {
   size_t overhead_bytes = 0;
   size_t total_bytes = 0;     // All of these that are on the die.
   size_t capacity_bytes = 0;  // Its free memory, or --die-memory if that is less.
+  size_t fragment_bytes = 0;  // What --graphs fragments would add to the total.
 };
 
 size_t HostBytes(const std::vector<DiePlan>& dies);

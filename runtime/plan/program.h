@@ -37,6 +37,7 @@ struct Capacity {
   bool fetches(int rows) const { return fetch_rows > 0 && rows >= fetch_rows; }
   int step_rows() const { return std::max(chunk, sequences); }
   int decode_rows() const { return std::min(sequences, kMaxBatchRows); }
+  int short_rows() const { return std::min(step_rows(), kMaxBatchRows); }
   int candidate_rows() const { return drafts ? kHeadRows : decode_rows(); }
   int table_pitch() const { return CeilDiv(context, kPageTokens); }
 

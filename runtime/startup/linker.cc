@@ -20,11 +20,22 @@ namespace {
 
 constexpr absl::Duration kTrialPatience = absl::Seconds(10);
 
+// Whether the plan, which is for its first transport, holds with `comm` and perhaps with fragments.
+bool Fits(const Plan& plan, Comm comm, bool fragments) {
+  for (int die = 0; die < plan.links.dies; ++die) {
+    const DiePlan& planned = plan.dies[die];
+    const size_t added =
+        LinkBytes(comm, *plan.config.dies.kind, plan.links, die) + (fragments ? planned.fragment_bytes : 0);
+    if (planned.total_bytes - planned.link_bytes + added > planned.capacity_bytes) return false;
+  }
+  return true;
+}
+
 class Linker {
  public:
   Linker(const Plan& plan, Dies& dies, Workers& workers, const Hooks& hooks)
       : config_(plan.config),
-        planned_(plan.dies),
+        plan_(plan),
         shape_(plan.links),
         comms_(plan.comms),
         dies_(dies),
@@ -140,13 +151,8 @@ class Linker {
 
   absl::StatusOr<Transports> Try(Comm comm, bool graphs) {
     const absl::Duration timeout = absl::Seconds(config_.timeout_s);
-    for (int die = 0; die < shape_.dies; ++die) {
-      const DiePlan& planned = planned_[die];  // For the first transport only.
-      const size_t bytes =
-          planned.total_bytes - planned.link_bytes + LinkBytes(comm, backends_[0]->info().kind, shape_, die);
-      if (bytes > planned.capacity_bytes)
-        return absl::ResourceExhaustedError(absl::StrCat("its buffers do not fit; lower ", Option("ctx")));
-    }
+    if (!Fits(plan_, comm, /*fragments=*/false))
+      return absl::ResourceExhaustedError(absl::StrCat("its buffers do not fit; lower ", Option("ctx")));
     RETURN_IF_ERROR(Agreed(absl::OkStatus()));  // Other ranks may still be testing their peer access.
     const int first = ranks_.first_own();
     const std::string hung = "this transport hung in its trial; name another with " + Option("comm");
@@ -189,7 +195,7 @@ class Linker {
   }
 
   const RunConfig& config_;
-  const std::vector<DiePlan>& planned_;
+  const Plan& plan_;
   LinkShape shape_;
   std::vector<Comm> comms_;
   Dies& dies_;
@@ -226,6 +232,10 @@ absl::StatusOr<Transports> LinkDies(const Plan& plan, Dies& dies, Workers& worke
   } else if (!capture.ok()) {
     config.graphs = Graphs::kFragments;
     reason = absl::StrCat("NCCL failed in a graph, so its calls go between them: ", capture.message());
+  }
+  if (config.graphs == Graphs::kFragments && !Fits(plan, config.comm, /*fragments=*/true)) {
+    config.graphs = Graphs::kOff;
+    absl::StrAppend(&reason, "; fragments do not fit, unless ", Option("ctx"), " is lower");
   }
   spdlog::info("auto: {} {} ({})", Option("graphs"), ToString(config.graphs), reason);
   return ends;

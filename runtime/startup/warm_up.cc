@@ -56,7 +56,7 @@ absl::Status WarmUp(DieGroup& dies, const Capacity& capacity, const Hooks& hooks
   if (dies.info().config.dies.kind == DieKind::kCpu) return absl::OkStatus();
 
   const int batch = capacity.decode_rows();
-  const int most_rows = std::min({capacity.step_rows(), kMaxBatchRows, batch * capacity.context});
+  const int most_rows = std::min(capacity.short_rows(), batch * capacity.context);
   // Its one output makes it no decode step, even if its runs are single rows.
   const auto with_runs = [&](int rows) {
     StepPlan step = TrialStep(std::min(batch, rows), rows);

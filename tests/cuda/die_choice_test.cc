@@ -200,6 +200,27 @@ TEST_F(TwoDevicesTest, NcclThatCannotBeCapturedGoesBetweenFragments) {
   }
 }
 
+TEST_F(TwoDevicesTest, FragmentsArePlannedForOrLeftOutWhereTheyDoNotFit) {
+  const std::string flags = "scheme=tp draft=off chunk=128";
+  const auto most_bytes = [&](const std::string& more) {
+    EXPECT_OK(Run(flags + more));
+    return std::max(info_.dies[0].total_bytes, info_.dies[1].total_bytes);
+  };
+  EXPECT_GT(most_bytes(" comm=copy"), most_bytes(" comm=copy graphs=off"));
+  const size_t whole = most_bytes(" comm=nccl");
+  const size_t fragments = most_bytes(" comm=nccl graphs=fragments");
+
+  sabotage_.nccl_refuses_capture = true;
+  const auto cap = [](size_t bytes) {
+    return absl::StrCat(" comm=nccl die-memory=", (bytes >> 20) + 1, "MiB");
+  };
+  ASSERT_OK(Run(flags + cap(fragments)));
+  EXPECT_EQ(info_.config.graphs, Graphs::kFragments);
+  ASSERT_OK(Run(flags + cap(whole)));
+  EXPECT_EQ(info_.config.graphs, Graphs::kOff);
+  EXPECT_THAT(log_.str(), HasSubstr("fragments do not fit"));
+}
+
 TEST_F(TwoDevicesTest, NcclLibNamesTheLibrary) {
   EXPECT_OK(Run("comm=nccl nccl-lib=libnccl.so.2.22"));
   EXPECT_THAT(ErrorOf(Run("comm=nccl nccl-lib=libm.so.6")),

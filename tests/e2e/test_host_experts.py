@@ -96,14 +96,14 @@ def test_the_80b_and_the_120b_fit_a_k80(tandem, tmp_path, family, kind):
     assert 2048 / roomy < seconds < 2048 / roomy + report["host_bytes"] / 10e9
 
 
-def test_a_plan_counts_what_pinning_takes_of_a_die(tandem, tmp_path):
+@pytest.mark.parametrize(("layers", "sequences", "mib"), [(10, 1, 42), (29, 1, 130), (29, 16, 238)])
+def test_a_plan_counts_what_the_driver_takes_for_host_layers(tandem, tmp_path, layers, sequences, mib):
+    """`mib` is what an H100's driver took for their graphs and pinned memory."""
     model = write(tmp_path / "35b.gguf", "Qwen3.5-35B-A3B", "Q4_K")
 
-    def die(layers):
-        flags = ["--profile", "k80", "--dies", "cuda:0", "--host-experts", layers, "--json", "-"]
-        return json.loads(tandem("plan", model, *flags).stdout)["dies"][0]
+    def driver_mib(host_experts):
+        flags = ["--profile", "p40", "--dies", "cuda:0", "--ctx", 2048, "--parallel", sequences]
+        report = json.loads(tandem("plan", model, *flags, "--host-experts", host_experts, "--json", "-").stdout)
+        return report["dies"][0]["overhead_bytes"] / 2**20
 
-    few, many = die(25), die(40)
-    pinned = many["host_bytes"] - few["host_bytes"]
-    # On an H100, 12,876 MiB of pinned experts took 129 MiB.
-    assert pinned * 129 / 12876 < many["overhead_bytes"] - few["overhead_bytes"] < pinned / 50
+    assert mib <= driver_mib(layers) - driver_mib("off") < 1.3 * mib
