@@ -23,7 +23,7 @@
 namespace tandem {
 
 // Used by one thread at a time, with the die bound. Calls that run something return once the die has
-// finished.
+// finished, but for the MTP block's part of a short step.
 class Executor {
  public:
   Executor(const ModelSpec& spec, const RunConfig& config, const Hooks& hooks, int index, Backend& backend);

@@ -8,7 +8,7 @@
 namespace tandem {
 namespace {
 
-// An allowance. On an H100 a graph of a few kernels takes 100 to 117 KiB.
+// An allowance. On an H100 or H200 a graph of a few kernels takes 100 to 117 KiB.
 constexpr size_t kGraphBytes = size_t{128} << 10;
 
 }  // namespace

@@ -136,8 +136,10 @@ MemoryPlan MemoryPlanner::WithLargerPool(const MemoryPlan& plan, int contexts) c
   return Count(plan.arrangement, capacity);
 }
 
-// Whichever transport passes its trial.
+// Whichever transport passes its trial. If NCCL is the first, also if it fails in a graph.
 int64_t MemoryPlanner::SparePages(const MemoryPlan& plan) const {
+  const bool may_cut = config_.graphs == Graphs::kAuto && !comms_.empty() &&
+                       (comms_[0] == Comm::kNccl || comms_[0] == Comm::kNcclSendRecv);
   size_t pages = std::numeric_limits<int>::max();
   for (size_t index = 0; index < plan.dies.size(); ++index) {
     const DiePlan& die = plan.dies[index];
@@ -146,8 +148,8 @@ int64_t MemoryPlanner::SparePages(const MemoryPlan& plan) const {
       link_bytes = std::max(link_bytes,
                             LinkBytes(comm, machine_.dies[index].kind, plan.links, static_cast<int>(index)));
     }
-    const size_t needed =
-        die.total_bytes + die.paged_bytes - die.link_bytes + link_bytes + die.capacity_bytes / kUnusedDivisor;
+    const size_t unused = std::max(die.capacity_bytes / kUnusedDivisor, may_cut ? die.fragment_bytes : 0);
+    const size_t needed = die.total_bytes + die.paged_bytes - die.link_bytes + link_bytes + unused;
     if (needed > die.capacity_bytes) return -1;
     if (die.page_bytes > 0) pages = std::min(pages, (die.capacity_bytes - needed) / die.page_bytes);
   }
@@ -229,7 +231,8 @@ MemoryPlan MemoryPlanner::ArrangeStages(int stages, const Capacity& capacity) co
   Arrangement arrangement = Unstaged();
   arrangement.stage_layers = SplitByShares(
       layers, config_.layer_split.empty() ? std::vector<double>(stages, 1) : config_.layer_split);
-  if (config_.scheme == Scheme::kStream) arrangement.streaming.emplace();
+  // Until a share has been measured, every product may be handed off.
+  if (config_.scheme == Scheme::kStream) arrangement.streaming = {config_.stream_share.value_or(0.5), 0};
   MemoryPlan best = Count(arrangement, capacity);
 
   const std::vector<double> room = RoomOf(best.dies);
@@ -296,7 +299,7 @@ MemoryPlan MemoryPlanner::Count(const Arrangement& arrangement, const Capacity& 
       const bool copies = config_.graphs == Graphs::kAuto && !comms_.empty() && comms_[0] == Comm::kCopy;
       const size_t graph_bytes = FragmentBytes(program, copies ? Graphs::kFragments : config_.graphs);
       die.overhead_bytes += graph_bytes;
-      die.fragment_bytes = FragmentBytes(program, Graphs::kFragments) - graph_bytes;
+      die.fragment_bytes = std::max(FragmentBytes(program, Graphs::kFragments), graph_bytes) - graph_bytes;
     }
     die.capacity_bytes =
         config_.die_memory > 0 ? std::min(config_.die_memory, info.free_bytes) : info.free_bytes;

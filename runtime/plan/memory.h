@@ -11,7 +11,7 @@
 namespace tandem {
 
 struct MemoryPlan {
-  Arrangement arrangement;  // Its Streaming, if it has one, is still to be filled in.
+  Arrangement arrangement;  // Its Streaming, if it has one, is still to be settled.
   Capacity capacity;
   LinkShape links;
   std::vector<DiePlan> dies;

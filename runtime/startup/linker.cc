@@ -235,7 +235,7 @@ absl::StatusOr<Transports> LinkDies(const Plan& plan, Dies& dies, Workers& worke
   }
   if (config.graphs == Graphs::kFragments && !Fits(plan, config.comm, /*fragments=*/true)) {
     config.graphs = Graphs::kOff;
-    absl::StrAppend(&reason, "; fragments do not fit, unless ", Option("ctx"), " is lower");
+    absl::StrAppend(&reason, "; fragments do not fit, but ", Option("graphs"), " fragments plans for them");
   }
   spdlog::info("auto: {} {} ({})", Option("graphs"), ToString(config.graphs), reason);
   return ends;

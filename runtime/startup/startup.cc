@@ -233,12 +233,13 @@ absl::Status Startup::Summarize() {
     const DiePlan& planned = plan_.dies[die];
     const DieInfo& info = dies_.machine.dies[die];
     const size_t link_bytes = LinkBytes(info_.config.comm, info.kind, plan_.links, die);
+    const size_t fragment_bytes = info_.config.graphs == Graphs::kFragments ? planned.fragment_bytes : 0;
     DieUsage& usage = info_.dies[die];
     usage = {info,
              planned.weight_bytes,
              planned.cache_bytes,
              planned.work_bytes + link_bytes,
-             planned.total_bytes - planned.link_bytes + link_bytes,
+             planned.total_bytes - planned.link_bytes + link_bytes + fragment_bytes,
              "",
              usage.memory_gb_per_s};
     if (info_.ranks > 1) usage.rank = ranks_.of_die[die];

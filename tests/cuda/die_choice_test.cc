@@ -216,6 +216,7 @@ TEST_F(TwoDevicesTest, FragmentsArePlannedForOrLeftOutWhereTheyDoNotFit) {
   };
   ASSERT_OK(Run(flags + cap(fragments)));
   EXPECT_EQ(info_.config.graphs, Graphs::kFragments);
+  EXPECT_EQ(std::max(info_.dies[0].total_bytes, info_.dies[1].total_bytes), fragments);
   ASSERT_OK(Run(flags + cap(whole)));
   EXPECT_EQ(info_.config.graphs, Graphs::kOff);
   EXPECT_THAT(log_.str(), HasSubstr("fragments do not fit"));

@@ -98,7 +98,7 @@ def test_the_80b_and_the_120b_fit_a_k80(tandem, tmp_path, family, kind):
 
 @pytest.mark.parametrize(("layers", "sequences", "mib"), [(10, 1, 42), (29, 1, 130), (29, 16, 238)])
 def test_a_plan_counts_what_the_driver_takes_for_host_layers(tandem, tmp_path, layers, sequences, mib):
-    """`mib` is what an H100's driver took for their graphs and pinned memory."""
+    """`mib` is what the driver of an H100 or H200 took for their graphs and pinned memory."""
     model = write(tmp_path / "35b.gguf", "Qwen3.5-35B-A3B", "Q4_K")
 
     def driver_mib(host_experts):

@@ -257,3 +257,20 @@ def test_a_config_that_says_too_little_is_refused(tandem, tmp_path):
     ]:
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         assert fault in tandem("plan", tmp_path, *K80, *flags, status=1).stderr
+
+
+def test_fragments_are_counted_for_every_hand_off_of_streaming(tandem, full_size):
+    def driver_bytes(graphs):
+        flags = ["--scheme", "stream", "--stream-share", 0.5, "--draft", "off", "--graphs", graphs]
+        report = plan(tandem, full_size, "--profile", "k80", "--ctx", 2048, *flags)
+        return report["dies"][0]["overhead_bytes"]
+
+    graphs = (driver_bytes("fragments") - driver_bytes("whole")) / (128 << 10)
+    assert graphs >= 5 * 40  # A die takes part in the hand-off of each of a layer's five products.
+
+
+def test_a_pool_on_auto_leaves_room_for_the_fragments_that_nccl_may_need(tandem, full_size):
+    flags = [full_size, "--profile", "k80", "--scheme", "tp", "--comm", "nccl", "--parallel", 16]
+    flags += ["--draft", "off", "--ctx", "64k"]
+    pool = re.search(r"auto: (--cache-tokens \d+)", tandem("plan", *flags).stderr)[1].split()
+    tandem("plan", *flags, *pool, "--host-experts", "off", "--graphs", "fragments")
