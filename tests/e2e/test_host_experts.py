@@ -103,7 +103,7 @@ def test_a_plan_counts_what_the_driver_takes_for_host_layers(tandem, tmp_path, l
 
     def driver_mib(host_experts):
         flags = ["--profile", "p40", "--dies", "cuda:0", "--ctx", 2048, "--parallel", sequences]
-        report = json.loads(tandem("plan", model, *flags, "--host-experts", host_experts, "--json", "-").stdout)
-        return report["dies"][0]["overhead_bytes"] / 2**20
+        planned = tandem("plan", model, *flags, "--host-experts", host_experts, "--json", "-")
+        return json.loads(planned.stdout)["dies"][0]["overhead_bytes"] / 2**20
 
     assert mib <= driver_mib(layers) - driver_mib("off") < 1.3 * mib
