@@ -22,6 +22,7 @@ enum class Lie : uint8_t {
   kCopiesNothing,
   kDropsLastWord,  // Of copies above the size that the links are first tested with.
   kDoesNotDrain,
+  kShared,  // With another program.
   kRemoteZeros,
   kAllZeros,
   kSkipsSums,
@@ -30,6 +31,7 @@ enum class Lie : uint8_t {
 
 constexpr double kIssueUs = 1;
 constexpr double kDrainUs = 4;
+constexpr double kTimeSliceUs = 2000;
 constexpr double kCopyGbPerS = 10;
 constexpr double kRemoteGbPerS = 8;
 constexpr double kLocalGbPerS = 100;
@@ -89,6 +91,7 @@ class SimulatedPair final : public Pair {
     if (hung_) return absl::DeadlineExceededError("the work did not end");
     const double pending_us = std::exchange(pending_us_[die], 0);
     Clock() += kDrainUs + (lie_ == Lie::kDoesNotDrain ? 0 : pending_us);
+    if (lie_ == Lie::kShared) Clock() += kTimeSliceUs;
     return Pair::Drain(die, transport);
   }
 
@@ -248,6 +251,14 @@ TEST_F(ProbeTest, AnUndrainedCopyTripsItsGuard) {
   const Results results = Run(Lie::kDoesNotDrain, {"sweep"});
   EXPECT_THAT(Lines(results.errors),
               testing::ElementsAre(HasSubstr("the clock stopped before the copy had ended")));
+  EXPECT_THAT(results.sweep, IsEmpty());
+}
+
+TEST_F(ProbeTest, DiesThatAnotherProgramUsesAreCalledBusy) {
+  const Results results = Run(Lie::kShared, {"sweep"});
+  EXPECT_THAT(Lines(results.errors),
+              testing::ElementsAre(HasSubstr("one of 1024 bytes 2005.1: the dies are busy, so this is no "
+                                             "result; close other programs that use them")));
   EXPECT_THAT(results.sweep, IsEmpty());
 }
 

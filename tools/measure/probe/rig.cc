@@ -36,10 +36,8 @@ Settings Settings::Quick() {
   return settings;
 }
 
-absl::Status GuardError(const std::string& fault) {
-  return absl::DataLossError(fault +
-                             ", so this is no result; if it happens again, look for errors in dmesg "
-                             "and nvidia-smi, and turn off the IOMMU and PCIe ACS");
+absl::Status GuardError(const std::string& fault, const std::string& remedy) {
+  return absl::DataLossError(fault + ", so this is no result; " + remedy);
 }
 
 bool IsGuardError(const absl::Status& status) { return absl::IsDataLoss(status); }

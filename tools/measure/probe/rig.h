@@ -36,7 +36,10 @@ struct Settings {
 };
 
 // A measurement that cannot be true, as opposed to a die that has failed.
-absl::Status GuardError(const std::string& fault);
+absl::Status GuardError(const std::string& fault,
+                        const std::string& remedy =
+                            "if it happens again, look for errors in dmesg and nvidia-smi, and turn off the "
+                            "IOMMU and PCIe ACS");
 bool IsGuardError(const absl::Status& status);
 
 // The same work `count` times on one die.

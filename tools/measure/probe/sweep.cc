@@ -14,6 +14,9 @@ constexpr size_t kSmallestBytes = 1024;
 // Copies that are only issued cost about the same, so which of two is dearer would be left to chance.
 constexpr double kLeastCostRatio = 1.5;
 
+// The smallest copy takes microseconds, unless it waits for another program's time slice.
+constexpr double kBusyUs = 200;
+
 class Sweep {
  public:
   explicit Sweep(Rig& rig) : rig_(rig), capacity_(rig.settings().largest_copy_bytes) {}
@@ -41,10 +44,11 @@ class Sweep {
     }
     RETURN_IF_ERROR(Verify(from, capacity_, 1));
     if (best_us[1] > kLeastCostRatio * best_us[0]) return absl::OkStatus();
-    return GuardError(
-        absl::StrFormat("a copy of %d bytes took %.3g us and one of %d bytes %.3g: the clock stopped before "
-                        "the copy had ended",
-                        capacity_, best_us[1], kSmallestBytes, best_us[0]));
+    const std::string times = absl::StrFormat("a copy of %d bytes took %.1f us and one of %d bytes %.1f",
+                                              capacity_, best_us[1], kSmallestBytes, best_us[0]);
+    if (best_us[0] > kBusyUs)
+      return GuardError(times + ": the dies are busy", "close other programs that use them");
+    return GuardError(times + ": the clock stopped before the copy had ended");
   }
 
   absl::StatusOr<SweepResult> Measure(size_t bytes) {
