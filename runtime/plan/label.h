@@ -23,8 +23,8 @@ enum class OpKind : uint8_t {
   kClear,
   kHead,
   kCandidates,
-  kPrefill,  // Ops of a layer that were not timed one by one.
-  kLaunch,   // From the end of one op to the start of the next.
+  kWholeLayer,  // Ops of a layer that were not timed one by one.
+  kLaunch,      // From the end of one op to the start of the next.
   kAllReduce,
   kSend,
   kReceive,
@@ -34,10 +34,10 @@ enum class OpKind : uint8_t {
 };
 
 inline constexpr std::string_view kOpKindNames[] = {
-    "attention in", "attention", "attention out", "delta in",   "delta rule",   "delta out",
-    "mlp up",       "mlp down",  "router",        "experts up", "experts down", "norm",
-    "clear",        "head",      "candidates",    "prefill",    "launch",       "all-reduce",
-    "send",         "receive",   "to host",       "from host",  "idle"};
+    "attention in", "attention", "attention out", "delta in",    "delta rule",   "delta out",
+    "mlp up",       "mlp down",  "router",        "experts up",  "experts down", "norm",
+    "clear",        "head",      "candidates",    "whole layer", "launch",       "all-reduce",
+    "send",         "receive",   "to host",       "from host",   "idle"};
 inline constexpr int kOpKinds = static_cast<int>(OpKind::kIdle) + 1;
 static_assert(std::size(kOpKindNames) == kOpKinds);
 

@@ -52,8 +52,8 @@ MarkLayout LayOutMarks(absl::Span<const Op> ops, absl::Span<const Label> labels,
     } else if (timing == Timing::kByOps) {
       interval.weight_bytes = WeightBytes(op);
     } else if (timing == Timing::kBarriers && interval.label.layer != kNoLayer) {
-      interval.label.kind = OpKind::kPrefill;
-      if (open && intervals.back().label.kind == OpKind::kPrefill &&
+      interval.label.kind = OpKind::kWholeLayer;
+      if (open && intervals.back().label.kind == OpKind::kWholeLayer &&
           intervals.back().label.layer == interval.label.layer)
         continue;
     }

@@ -109,6 +109,41 @@ TEST(RecorderTest, KeepsAFewTimelinesWithTheSlowestAmongThem) {
   EXPECT_LT(ReportText(report).size(), 200 * token_ms.size());
 }
 
+// A plain step of 4 ms, and one of 12 ms that gives three tokens.
+Json RecordWithDrafts() {
+  EngineInfo info;
+  info.dies.resize(2);
+  StepTrace plain = StepOf(4);
+  StepTrace verify = StepOf(12);
+  for (const int die : {0, 1}) {
+    plain.dies[die].by_kind[static_cast<int>(OpKind::kHead)] = {1, 1, 3000000};
+    verify.dies[die].by_kind = {};
+    verify.dies[die].by_kind[static_cast<int>(OpKind::kWholeLayer)] = {1, 6, 0};
+    verify.dies[die].by_kind[static_cast<int>(OpKind::kHead)] = {1, 2, 0};
+  }
+  SteadySensors sensors;
+  RunRecorder recorder(info, sensors);
+  recorder.SetDrafts(2, 2);
+  recorder.AddToken(1, "a", 100, StepOf(8));
+  recorder.AddToken(2, "a", 4.5, plain);
+  for (int token = 0; token < 3; ++token) recorder.AddToken(2, "a", 4, verify, /*burst=*/3);
+  return recorder.Finish(StartReport("tandem.run", "a", {info.dies[0].die, info.dies[1].die}));
+}
+
+TEST(RecorderTest, AnOpsBytesAndTimeAreMeansOverTheSameSteps) {
+  EXPECT_EQ(
+      RecordWithDrafts()["breakdown"]["dies"][0]["ops"].dump(),
+      R"([{"name":"mlp up","count":1,"ms":1.0,"bytes":500000},)"
+      R"({"name":"head","count":1,"ms":1.5,"bytes":3000000},{"name":"whole layer","count":1,"ms":3.0}])");
+}
+
+TEST(ViewsTest, AStepsBarrierBillAndTimelineAreSharedByItsTokens) {
+  ASSERT_OK_AND_ASSIGN(const Document document, ReadReport(ReportText(RecordWithDrafts()), "report"));
+  // Die 0 spent 1.5 and 4.5 ms in two barriers, of 16.5 ms for four tokens.
+  EXPECT_THAT(RenderText(document), testing::ContainsRegex("die 0 [ .0-9]* 0\\.5 +1\\.500 +36\\.4%"));
+  EXPECT_THAT(RenderHtml(document), HasSubstr("took 4.00 ms, as one of 3 from this step of 12.00 ms."));
+}
+
 TEST(EscapeTest, TextStaysText) {
   EXPECT_EQ(Printable("é\x1b[2J\xC2\x9B\r\n\xFF" + std::string(1, '\0')),
             "é\\u001b[2J\\u009b\\r\\n\xEF\xBF\xBD\\u0000");

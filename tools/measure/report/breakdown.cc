@@ -24,6 +24,7 @@ void Breakdown::Add(const StepTrace& step) {
   ms_ += step.ms;
   dies_ = step.dies.size();
   sums_.resize(step.lanes());
+  kind_steps_.resize(step.lanes());
   for (size_t index = 0; index < sums_.size(); ++index) {
     const DieTrace& die = step.lane(index);
     DieTrace& sum = sums_[index];
@@ -34,8 +35,11 @@ void Breakdown::Add(const StepTrace& step) {
     sum.barrier_ms += die.barrier_ms;
     for (int kind = 0; kind < kOpKinds; ++kind) {
       const OpCost& cost = die.by_kind[kind];
-      sum.by_kind[kind] = {cost.count, sum.by_kind[kind].ms + cost.ms,
-                           cost.weight_bytes > 0 ? cost.weight_bytes : sum.by_kind[kind].weight_bytes};
+      OpCost& total = sum.by_kind[kind];
+      total = {cost.count > 0 ? cost.count : total.count, total.ms + cost.ms,
+               total.weight_bytes + cost.weight_bytes};
+      kind_steps_[index][kind].with_op += cost.count > 0 ? 1 : 0;
+      kind_steps_[index][kind].with_bytes += cost.weight_bytes > 0 ? 1 : 0;
     }
     sum.by_layer.resize(std::max(sum.by_layer.size(), die.by_layer.size()));
     for (size_t layer = 0; layer < die.by_layer.size(); ++layer)
@@ -60,7 +64,9 @@ void Breakdown::WriteTo(Json& owner) const {
       const OpCost& cost = sum.by_kind[kind];
       if (cost.count == 0 && cost.ms == 0) continue;
       ops.push_back({{"name", kOpKindNames[kind]}, {"count", cost.count}, {"ms", mean(cost.ms)}});
-      if (cost.weight_bytes > 0) ops.back()["bytes"] = cost.weight_bytes;
+      const KindSteps& steps = kind_steps_[lane][kind];
+      if (steps.with_bytes > 0)
+        ops.back()["bytes"] = cost.weight_bytes / steps.with_bytes * steps.with_op / steps_;
     }
     std::vector<double> layers;
     for (const OpCost& layer : sum.by_layer) layers.push_back(mean(layer.ms));

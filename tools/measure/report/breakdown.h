@@ -1,6 +1,7 @@
-// Where the time of an average decoded token goes: by die, by kind of op and by layer.
+// Where the time of an average step of a reply goes: by die, by kind of op and by layer.
 #pragma once
 
+#include <array>
 #include <nlohmann/json_fwd.hpp>
 #include <vector>
 
@@ -27,9 +28,16 @@ class Breakdown {
   void WriteTo(nlohmann::ordered_json& owner) const;
 
  private:
+  // A step with drafts has only some kinds of op, and tells the bytes of none.
+  struct KindSteps {
+    int with_op = 0;
+    int with_bytes = 0;
+  };
+
   int steps_ = 0;
   double ms_ = 0;
-  std::vector<DieTrace> sums_;  // Of each lane, without spans.
+  std::vector<DieTrace> sums_;                               // Of each lane, without spans.
+  std::vector<std::array<KindSteps, kOpKinds>> kind_steps_;  // Of each lane.
   size_t dies_ = 0;
 };
 

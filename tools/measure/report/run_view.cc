@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "runtime/plan/label.h"
 #include "tools/measure/report/layout.h"
 #include "tools/measure/report/shared_views.h"
 #include "tools/measure/report/statistics.h"
@@ -191,6 +192,8 @@ class RunView {
     chart.bars = MeanParts();
     if (chart.bars.empty()) return;
     const std::vector<Field> bills = Lanes(report_["breakdown"]);
+    const double tokens_per_step =
+        std::max(report_["summary"]["tokens_per_step"].OptionalNumber().value_or(1), 1.0);
     Table table = {{"Die", "Compute ms", "Transfer ms", "Wait ms", "Host ms", "Barriers", "Barrier bill ms",
                     "Of a token"}};
     for (const BarChart::Bar& bar : chart.bars) {
@@ -198,13 +201,14 @@ class RunView {
       for (const double value : bar.values) row.push_back(Cell::Fixed(value, 3));
       if (!bills.empty()) {
         const Field& bill = bills[table.rows.size()];
-        const double ms = bill["barrier_ms"].Number();
-        row.insert(row.end(), {Cell::Fixed(bill["barriers"].Number(), 0), Cell::Fixed(ms, 3),
+        const double ms = bill["barrier_ms"].Number() / tokens_per_step;
+        const double barriers = bill["barriers"].Number() / tokens_per_step;
+        row.insert(row.end(), {Cell::Fixed(barriers, tokens_per_step > 1 ? 1 : 0), Cell::Fixed(ms, 3),
                                Cell::Fixed(100 * Share(ms, Total(bar)), 1, "%")});
       }
       table.rows.push_back(std::move(row));
     }
-    Add({"Time per die", "Of the mean step. The barrier bill is the transfer and waiting inside exchanges.",
+    Add({"Time per die", "Of the mean token. The barrier bill is the transfer and waiting inside exchanges.",
          std::move(chart)});
     Add({"", "", std::move(table)});
   }
@@ -219,7 +223,14 @@ class RunView {
       if (tokens_[index].ms > tokens_[slowest].ms) slowest = index;
     }
     const auto note = [&](size_t index, const char* which) {
-      return StrCat("Token ", index, ", ", which, ", took ", Figure(tokens_[index].ms), " ms.");
+      const TokenRow& token = tokens_[index];
+      const auto burst = std::count_if(tokens_.begin(), tokens_.end(), [&](const TokenRow& other) {
+        return token.step && other.step == token.step;
+      });
+      const std::string took = StrCat("Token ", index, ", ", which, ", took ", Figure(token.ms), " ms");
+      if (burst < 2) return took + ".";
+      return StrCat(took, ", as one of ", burst, " from this step of ",
+                    Figure(token.ms * static_cast<double>(burst)), " ms.");
     };
     Add({"One token's timeline",
          note(typical, "the nearest to the median of those kept in full") +
@@ -260,7 +271,11 @@ class RunView {
       if (kind.bytes > 0 && kind.ms > 0) row.push_back(Cell::Fixed(kind.bytes / kind.ms / 1e6, 1));
       table.rows.push_back(std::move(row));
     }
-    Add({"By kind of op", "", std::move(table)});
+    std::string note = "Of the mean step.";
+    if (by_name.count(std::string(ToString(OpKind::kWholeLayer))) > 0)
+      note +=
+          " Steps with drafts are timed by whole layers, so a layer's single ops are those of plain steps.";
+    Add({"By kind of op", note, std::move(table)});
   }
 
   void AddLayers() {
@@ -273,7 +288,7 @@ class RunView {
       chart.lines.push_back(std::move(line));
     }
     if (chart.lines.empty()) return;
-    Add({"By layer", "Each layer's ops and exchanges, without the head.", std::move(chart)});
+    Add({"By layer", "Each layer's ops and exchanges in the mean step, without the head.", std::move(chart)});
   }
 
   void AddSlowest() {
