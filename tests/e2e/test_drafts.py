@@ -136,7 +136,34 @@ def test_ab_compares_drafts_on_the_models_own_text(
     ratios = [b["mean_ms"] / a["mean_ms"] for a, b in zip(off["rounds"], on["rounds"], strict=True)]
     assert on["ratio"] == pytest.approx(np.sqrt(np.prod(ratios)))
     assert "Accepted" in shown.stdout
-    assert shown.stderr.count("may flatter drafts") == 1
+    assert shown.stderr.count("says little about drafts") == 1
+    assert "made no drafts" not in shown.stdout
+
+
+def test_ab_judges_drafts_on_the_reply_that_run_would_give(
+    tandem: Tandem, reciting_model: Path, tmp_path: Path
+) -> None:
+    (tmp_path / "prompt").write_text("Hi\n")
+    flags = [reciting_model, *CPU, "-f", tmp_path / "prompt", "-n", 3]
+
+    def of_run(*more: object) -> int:
+        tandem("run", *flags, *more, "--report", tmp_path / "r.json")
+        return json.loads((tmp_path / "r.json").read_text())["prompt_tokens"]
+
+    def ab(*more: object) -> Any:
+        return json.loads(tandem("ab", *flags, *more, "--rounds", 2, "--json", "-").stdout)
+
+    arms = ["--arm", "draft=off", "--arm", "draft=lookup"]
+    report = ab(*arms)
+    assert report["prompt_tokens"] == of_run() > of_run("--raw")
+    assert ab(*arms, "--raw")["prompt_tokens"] == ab("--arm", "tp")["prompt_tokens"] == of_run("--raw")
+    assert [warning.split(",")[0] for warning in report["warnings"]] == [
+        "draft=lookup made no drafts for this reply"
+    ]
+
+
+def test_a_plan_gives_each_size_of_round_once(tandem: Tandem, with_mtp: Path) -> None:
+    assert tandem("plan", with_mtp, "--profile", "k80", "--chunk", 2).stdout.count("and 1 draft") == 1
 
 
 def test_drafts_take_only_the_memory_that_is_left_over(tandem: Tandem, with_mtp: Path) -> None:

@@ -3,7 +3,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "kernels/base/status.h"
+#include "models/text/chat_prompt.h"
 #include "models/text/text_file.h"
 #include "runtime/startup/startup.h"
 #include "tools/cli/ab.h"
@@ -51,6 +53,8 @@ class AbCommand final : public Command {
         kMostRounds, &experiment_.rounds);
     flags.Text("-p,--prompt", "TEXT", "The text that the tokens continue. Default: one sentence", &prompt_);
     flags.Path("-f,--file", "Read that text from a file; - is standard input", &file_);
+    flags.Switch("--raw",
+                 "Where drafts are compared, continue that text too. Default: answer it, as run does", &raw_);
     flags.Switch("--one-at-a-time", "Load each arm for its turn. Default: only if they do not fit together",
                  &experiment_.one_at_a_time);
     outputs_.Declare(flags);
@@ -66,8 +70,9 @@ class AbCommand final : public Command {
     if (!file_.empty()) {
       ASSIGN_OR_RETURN(prompt_, ReadTextFile(file_));
     }
-    if (!model_.chat_template.empty()) spdlog::warn("--chat-template has no effect on ab");
-    RETURN_IF_ERROR(outputs_.Open({model_.model, file_}));
+    if (!model_.chat_template.empty() && !IsChat())
+      spdlog::warn("--chat-template has no effect on ab, unless it compares drafts on the reply to a prompt");
+    RETURN_IF_ERROR(outputs_.Open({model_.model, file_, model_.chat_template}));
     // Without Validate, as an arm may mend flags that do not go together.
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, OpenCheckpoint(model_.model, ConsoleProgress()));
     RETURN_IF_ERROR(EncodePrompt(checkpoint));
@@ -85,6 +90,21 @@ class AbCommand final : public Command {
   }
 
  private:
+  // Drafts are judged on a real reply, and a chat model gives one only through its template.
+  bool IsChat() const { return prompt_ && !raw_ && ComparesDrafts(experiment_.arms); }
+
+  absl::StatusOr<std::vector<Token>> Encode(const Tokenizer& tokenizer, const Metadata& metadata) const {
+    std::string text = prompt_.value_or(kDefaultPrompt);
+    if (!IsChat()) return tokenizer.Encode(text);
+    while (!file_.empty() && absl::EndsWith(text, "\n")) text.pop_back();
+    if (text.empty()) return std::vector<Token>();
+    ASSIGN_OR_RETURN(const ChatTemplate chat, LoadChatTemplate(model_.chat_template, metadata));
+    nlohmann::ordered_json request;
+    request["messages"].push_back({{"role", "user"}, {"content", text}});
+    ASSIGN_OR_RETURN(ChatPrompt prompt, PrepareChat(chat, tokenizer, request));
+    return std::move(prompt.tokens);
+  }
+
   absl::Status EncodePrompt(const Checkpoint& checkpoint) {
     const absl::StatusOr<Tokenizer> tokenizer = Tokenizer::Create(checkpoint.metadata);
     if (!tokenizer.ok() && !prompt_) {
@@ -92,7 +112,7 @@ class AbCommand final : public Command {
       experiment_.prompt = {0};
     } else {
       RETURN_IF_ERROR(tokenizer.status());
-      ASSIGN_OR_RETURN(experiment_.prompt, tokenizer->Encode(prompt_.value_or(kDefaultPrompt)));
+      ASSIGN_OR_RETURN(experiment_.prompt, Encode(*tokenizer, checkpoint.metadata));
       experiment_.ends_reply = [tokenizer = *tokenizer](Token token) {
         return tokenizer.IsEndOfGeneration(token);
       };
@@ -110,6 +130,7 @@ class AbCommand final : public Command {
   std::vector<std::string> arm_texts_;
   std::optional<std::string> prompt_;
   std::string file_;
+  bool raw_ = false;
   Experiment experiment_;
   ReportOutputs outputs_;
 };

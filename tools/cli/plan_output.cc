@@ -70,6 +70,7 @@ std::vector<int> VerifyTokens(const Plan& plan) {
   const int most = std::min(plan.capacity.step_rows(), kMaxBatchRows);
   if (!plan.config.drafts() || most < 2) return {};
   if (plan.config.draft_tokens > 0) return {std::min(plan.config.draft_tokens + 1, most)};
+  if (most == 2) return {2};
   return {2, std::min(4, most)};
 }
 

@@ -57,13 +57,6 @@ SamplerConfig Sampling() {
   return sampling;
 }
 
-// Drafts can be judged only on text that the model itself writes.
-bool ComparesDrafts(const std::vector<Arm>& arms) {
-  return std::any_of(arms.begin(), arms.end(), [&](const Arm& arm) {
-    return arm.config.drafts() || arm.config.draft_tokens > 0 || arm.config.draft != arms[0].config.draft;
-  });
-}
-
 int MostDrafts(const Engine& engine) { return std::max(0, engine.most_draft_rows() - 1); }
 
 class Runner {
@@ -263,7 +256,8 @@ class Runner {
       if (event.index < experiment_.tokens && experiment_.ends_reply(event.token) &&
           !std::exchange(has_warned_, true)) {
         spdlog::warn(
-            "the model ends its reply after {} tokens, and what follows may flatter drafts; lower -n, or "
+            "the model ends its reply after {} tokens, and what follows says little about drafts; lower -n, "
+            "or "
             "give a prompt with a longer reply",
             event.index + 1);
       }
@@ -356,6 +350,12 @@ class Runner {
 };
 
 }  // namespace
+
+bool ComparesDrafts(const std::vector<Arm>& arms) {
+  return std::any_of(arms.begin(), arms.end(), [&](const Arm& arm) {
+    return arm.config.drafts() || arm.config.draft_tokens > 0 || arm.config.draft != arms[0].config.draft;
+  });
+}
 
 double Turn::typical_ms() const { return reply ? Mean(token_ms) : Percentile(token_ms, 50); }
 

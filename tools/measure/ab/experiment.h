@@ -61,6 +61,9 @@ struct Findings {
   bool one_at_a_time = false;
 };
 
+// If so, each arm generates its own reply: drafts can be judged only on text that the model itself writes.
+bool ComparesDrafts(const std::vector<Arm>& arms);
+
 // An error if no arm can run, or if the one that the others are compared with fails later.
 absl::StatusOr<Findings> RunExperiment(const Experiment& experiment, Sensors& sensors);
 

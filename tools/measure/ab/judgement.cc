@@ -170,6 +170,14 @@ std::vector<std::string> Warnings(const Experiment& experiment, const Findings& 
                                     *result.info.config.host_experts,
                                     " layers in host memory, and was measured so."));
   }
+  for (const ArmResult& result : findings.arms) {
+    const auto is_plain = [](const Turn& turn) { return turn.reply && turn.reply->drafted_tokens == 0; };
+    if (!result.info.config.drafts() || !std::all_of(result.turns.begin(), result.turns.end(), is_plain))
+      continue;
+    warnings.push_back(result.arm.name +
+                       " made no drafts for this reply, so its times do not show what they can gain. Try a "
+                       "prompt like those that you use, and a larger -n.");
+  }
   if (const std::optional<std::string> clocks = ClockWarning(findings.arms)) warnings.push_back(*clocks);
   return warnings;
 }
