@@ -55,8 +55,9 @@ struct World::Parcel {
   MpiCalls::Request request = nullptr;
 };
 
-World::World(std::unique_ptr<MpiCalls> mpi, absl::Duration patience)
-    : mpi_(std::move(mpi)), patience_(std::max(patience, kMoment)) {}
+World::World(std::unique_ptr<MpiCalls> mpi, absl::Duration patience) : mpi_(std::move(mpi)) {
+  SetPatience(patience);
+}
 
 World::~World() { StopThreads(); }
 
@@ -96,8 +97,18 @@ absl::StatusOr<std::unique_ptr<World>> World::Join(std::unique_ptr<MpiCalls> mpi
 
 std::string World::Name(int rank) const { return absl::StrCat("rank ", rank, " (", hosts_[rank], ")"); }
 
+void World::SetPatience(absl::Duration patience) {
+  patience_ms_ = absl::ToInt64Milliseconds(std::max(patience, kMoment));
+}
+
+void World::ExpectWaits(bool expected) {
+  waited_ms_ = now_ms_.load();
+  expects_waits_ = expected;
+}
+
 absl::Status World::Poll(int peer, absl::FunctionRef<int(bool& done)> attempt, KeepWaiting keep_waiting) {
   for (const auto start = std::chrono::steady_clock::now();;) {
+    waited_ms_ = now_ms_.load();
     if (const std::unique_lock lock(calling_, std::try_to_lock); lock) {
       bool done = false;
       if (const int error = attempt(done); error != 0) {
@@ -240,7 +251,12 @@ absl::Status World::CallRoll() {
 void World::Judge() {
   for (RunningTime time; !ended_; absl::SleepFor(kPulseTime)) {
     now_ms_ = absl::ToInt64Milliseconds(time.Elapsed());
-    Fail(Silence(patience_));
+    Fail(Silence(patience()));
+    if (expects_waits_ && now_ms_ - waited_ms_ >= patience_ms_) {
+      Fail(absl::InternalError(absl::StrCat(
+          "it has stalled between two steps for ", absl::FormatDuration(patience()),
+          ". Check that machine's memory and disks; if it is only slow, raise ", Option("timeout"))));
+    }
   }
 }
 
@@ -293,7 +309,7 @@ void World::Pulse() {
 }
 
 absl::Status World::AwaitEnd() {
-  const absl::Duration limit = std::max(patience_, kLauncherTime);
+  const absl::Duration limit = std::max(patience(), kLauncherTime);
   while (!ended_) {
     if (const absl::Status silence = Silence(limit); !silence.ok()) return failed_ ? failure() : silence;
     absl::SleepFor(kPulseTime / 5);

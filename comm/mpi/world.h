@@ -62,6 +62,12 @@ class World {
   int machine(int rank) const { return machines_[rank]; }  // The first rank that is on the same.
   std::string Name(int rank) const;                        // "rank 1 (box2)".
 
+  void SetPatience(absl::Duration patience);
+
+  // While this is on, the rank fails if it goes for its patience without waiting for a message. The pulse has
+  // a thread of its own, and would not show that.
+  void ExpectWaits(bool expected);
+
   // A wait ends with failure(), or with the first error of `keep_waiting`.
   using KeepWaiting = absl::FunctionRef<absl::Status()>;
   absl::Status Send(int to, MessageTag tag, Payload payload, KeepWaiting keep_waiting = absl::OkStatus);
@@ -101,6 +107,7 @@ class World {
   World(std::unique_ptr<MpiCalls> mpi, absl::Duration patience);
 
   absl::Status Poll(int peer, absl::FunctionRef<int(bool& done)> attempt, KeepWaiting keep_waiting);
+  absl::Duration patience() const { return absl::Milliseconds(patience_ms_.load()); }
   std::vector<int> Partners() const;
   absl::Status Silence(absl::Duration limit) const;
   struct Line;
@@ -110,7 +117,7 @@ class World {
   void StopThreads();
 
   const std::unique_ptr<MpiCalls> mpi_;
-  const absl::Duration patience_;
+  std::atomic<int64_t> patience_ms_ = 0;
   int rank_ = 0;
   std::vector<std::string> hosts_;
   std::vector<int> machines_;
@@ -127,6 +134,8 @@ class World {
 
   std::atomic<int64_t> now_ms_ = 0;  // Of running time.
   std::vector<std::atomic<int64_t>> heard_ms_;
+  std::atomic<int64_t> waited_ms_ = 0;  // When a wait last looked for its message.
+  std::atomic<bool> expects_waits_ = false;
   std::atomic<bool> finishing_ = false;
   std::atomic<bool> ended_ = false;  // No more pulses come.
   std::thread pulse_;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/base/status.h"
 #include "runtime/execute/order.h"
 
@@ -14,12 +15,16 @@ class Follower {
 
   absl::Status Run() {
     dies_.ClearLogs();  // Of the warm-up.
+    const absl::Cleanup end = [&] { world_.ExpectWaits(false); };
+    world_.ExpectWaits(true);
     while (true) {
       ASSIGN_OR_RETURN(const Payload payload, world_.Receive(0, {MessageTag::kOrder}));
       const ReceivedOrder received(payload);
       const Order& order = received.order();
       if (order.kind == Order::kEnd) return absl::OkStatus();
+      world_.ExpectWaits(false);  // The dies' work has limits of its own.
       RETURN_IF_ERROR(Obey(order));
+      world_.ExpectWaits(true);
       if (ranks_.own >= ranks_.of_die[dies_.FirstWithHead()])
         RETURN_IF_ERROR(SendShares(AnsweredOutputs(order, done_, dies_.capacity())));
       if (order.kind == Order::kSteps && dies_.info().config.recording != Recording::kOff)
