@@ -15,6 +15,9 @@ namespace tandem {
 // The prompt whose rate is predicted; or the context, if that is shorter.
 inline constexpr int kPredictedPromptTokens = 2048;
 
+// Predictions are too rough to tell a smaller ratio from 1.
+inline constexpr double kAboutEqual = 1.1;
+
 // Fills in the plan's bytes and barriers per token and its predictions, for the first of its comms.
 void Predict(const ModelSpec& spec, const Machine& machine, Plan& plan);
 

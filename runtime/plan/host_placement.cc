@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <limits>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "runtime/plan/cluster.h"
+#include "runtime/plan/cost.h"
 #include "runtime/plan/host_lowering.h"
 
 namespace tandem {
@@ -40,18 +42,20 @@ std::vector<int> SpreadHostLayers(const ModelSpec& spec, int count) {
   return layers;
 }
 
-// The dies of a group work at once, and stages in turn, while the threads of the others watch their dies. All
-// ranks make one plan, so they take the least.
-int HostThreadsPerDie(const RunConfig& config, const Machine& machine) {
-  std::vector<int> dies = DiesOfRanks(machine);
-  if (machine.ranks() == 1) dies[0] = config.scheme == Scheme::kSingle ? 1 : DieCount(config.dies);
+// The dies of a group work at once, and stages in turn, while the threads of the others watch their dies.
+int HostThreadsPerDie(const RunConfig& config, const Machine& machine, int rank) {
+  int dies = DiesOfRanks(machine)[rank];
+  if (machine.ranks() == 1) dies = config.scheme == Scheme::kSingle ? 1 : DieCount(config.dies);
+  const int threads = config.threads > 0 ? config.threads : machine.hosts[rank].threads;
+  const int at_once = std::min(GroupSize(config), dies);
+  return std::max(1, (threads - (dies - at_once)) / at_once);
+}
+
+int LeastHostThreads(const RunConfig& config, const Machine& machine) {
   int least = std::numeric_limits<int>::max();
-  for (int rank = 0; rank < machine.ranks(); ++rank) {
-    const int threads = config.threads > 0 ? config.threads : machine.hosts[rank].threads;
-    const int at_once = std::min(GroupSize(config), dies[rank]);
-    least = std::min(least, (threads - (dies[rank] - at_once)) / at_once);
-  }
-  return std::max(1, least);
+  for (int rank = 0; rank < machine.ranks(); ++rank)
+    least = std::min(least, HostThreadsPerDie(config, machine, rank));
+  return least;
 }
 
 absl::Status CheckHostMemory(const ModelSpec& spec, const Machine& machine, const MemoryPlan& plan) {
@@ -91,7 +95,23 @@ int ChooseHostLayers(const ModelSpec& spec, RunConfig config, const Machine& mac
     config.host_experts = layers;
     return planner.Holds(context.wanted);
   };
-  const int needed = holds(all) ? FirstEnough(all - 1, holds) : all;
+  const int for_whole_chunk = holds(all) ? FirstEnough(all - 1, holds) : all;
+
+  // Each layer more slows decode, and leaves room for a longer chunk.
+  const auto fits = [&](int layers) { return plan(layers, context.wanted).fits(); };
+  int needed = for_whole_chunk;
+  double rate = 0;
+  for (int layers = FirstEnough(for_whole_chunk - 1, fits); layers <= for_whole_chunk; ++layers) {
+    MemoryPlan memory = plan(layers, context.wanted);
+    if (!memory.fits()) continue;
+    Plan trial = PlanOf(std::move(memory), config, machine, comms);
+    // Many threads may promise to beat the bus, but that is too unsure to give up fetching for.
+    trial.capacity.host_threads = std::min(trial.capacity.host_threads, Host().threads);
+    Predict(spec, machine, trial);
+    if (trial.predicted_prefill_tokens_per_s <= kAboutEqual * rate) continue;
+    needed = layers;
+    rate = trial.predicted_prefill_tokens_per_s;
+  }
   const auto overfills = [&](int layers) {
     return !CheckHostMemory(spec, machine, plan(layers, context.least)).ok();
   };

@@ -16,14 +16,17 @@ int MoeLayers(const ModelSpec& spec);
 std::vector<int> SpreadHostLayers(const ModelSpec& spec, int count);
 
 // `config` has its scheme, here and below.
-int HostThreadsPerDie(const RunConfig& config, const Machine& machine);
+int HostThreadsPerDie(const RunConfig& config, const Machine& machine, int rank);
+
+// All ranks make one plan, so it counts on the least of those.
+int LeastHostThreads(const RunConfig& config, const Machine& machine);
 
 // kResourceExhausted if the host has no room for the plan's experts.
 absl::Status CheckHostMemory(const ModelSpec& spec, const Machine& machine, const MemoryPlan& plan);
 
 // For --host-experts auto: none if the dies hold a context of `useful` tokens, and otherwise the fewest with
-// which they hold `wanted`. If the host or the dies are too small for that, as many as leave room for
-// `least`.
+// which they hold `wanted`, or more if the longer chunk that this leaves room for makes prompts clearly
+// faster. If the host or the dies are too small for that, as many as leave room for `least`.
 struct ContextGoals {
   int least;
   int useful;

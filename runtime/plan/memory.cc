@@ -83,6 +83,33 @@ size_t MemoryPlan::excess_bytes() const {
   return excess;
 }
 
+Plan PlanOf(MemoryPlan memory, const RunConfig& config, const Machine& machine,
+            const std::vector<Comm>& comms) {
+  Plan plan;
+  plan.comms = comms;
+  plan.arrangement = std::move(memory.arrangement);
+  plan.capacity = memory.capacity;
+  plan.links = std::move(memory.links);
+  plan.dies = std::move(memory.dies);
+  if (plan.arrangement.streaming) {
+    plan.arrangement.streaming =
+        config.stream_share ? Streaming{*config.stream_share, 0} : PredictedStreaming(machine, comms[0]);
+  }
+
+  plan.config = config;
+  if (config.scheme == Scheme::kTp) plan.config.tp_size = plan.arrangement.group_size;
+  if (config.layer_split.empty()) {
+    plan.config.layer_split.assign(plan.arrangement.stage_layers.begin(),
+                                   plan.arrangement.stage_layers.end());
+  }
+  plan.config.context = plan.capacity.context;
+  plan.config.sequences = plan.capacity.sequences;
+  plan.config.chunk = plan.capacity.chunk;
+  if (config.cache_tokens == 0) plan.config.cache_tokens = (plan.capacity.pages - 1) * kPageTokens;
+  plan.config.kv = plan.capacity.cache_type;
+  return plan;
+}
+
 MemoryPlan MemoryPlanner::ForContext(int context) const {
   for (int chunk = FirstChunk();; chunk /= 2) {
     MemoryPlan plan = Arrange(CapacityFor(context, chunk));
@@ -186,7 +213,7 @@ Capacity MemoryPlanner::CapacityFor(int context, int chunk) const {
   capacity.pages = LeastPages(capacity);
   capacity.ring = RingFor(capacity);
   if (config_.host_experts > 0) {
-    capacity.host_threads = HostThreadsPerDie(config_, machine_);
+    capacity.host_threads = LeastHostThreads(config_, machine_);
     capacity.fetch_rows =
         FetchRows(spec_, machine_, GroupSize(config_), *config_.host_experts, capacity.host_threads);
   }

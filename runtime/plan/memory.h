@@ -20,6 +20,10 @@ struct MemoryPlan {
   size_t excess_bytes() const;  // What is paged or does not fit, over all dies.
 };
 
+// With what `memory` settles of `config`, and without predictions.
+Plan PlanOf(MemoryPlan memory, const RunConfig& config, const Machine& machine,
+            const std::vector<Comm>& comms);
+
 class MemoryPlanner {
  public:
   // `config` is valid, and its dies and scheme are not auto. There will be room for any one of `comms`.

@@ -25,8 +25,7 @@ constexpr int kUsefulContext = 16384;  // Experts go to the host rather than lea
 constexpr int kDefaultSequences = 4;
 constexpr int kIdleContexts =
     16;  // A KV pool on auto stops at so many contexts besides those of its sequences.
-constexpr int kContextStep = 256;    // A context on auto is cut to a multiple of this.
-constexpr double kAboutEqual = 1.1;  // Predictions are too rough to tell a smaller ratio from 1.
+constexpr int kContextStep = 256;  // A context on auto is cut to a multiple of this.
 constexpr size_t kMiB = size_t{1} << 20;
 
 // A scheme's plan, and what choosing among schemes needs to know of it.
@@ -211,55 +210,35 @@ absl::StatusOr<SchemePlan> PlanScheme(const ModelSpec& spec, RunConfig config, c
   }
   RETURN_IF_ERROR(Validate(config));
   RETURN_IF_ERROR(CheckPeerAccess(config, machine));
-  SchemePlan option;
-  Plan& plan = option.plan;
-  plan.comms = CommsToTry(config, machine);
+  const std::vector<Comm> comms = CommsToTry(config, machine);
 
   const int longest = config.cache_tokens > 0 ? std::min(spec.context, *config.cache_tokens) : spec.context;
   const int basic = std::min(BasicContext(spec), longest);
   int context = config.context > 0 ? config.context : basic;
   const bool chooses_host = !config.host_experts;
-  if (chooses_host) config.host_experts = SettleHostExperts(spec, config, machine, plan.comms, context);
-  const MemoryPlanner planner(spec, config, machine, plan.comms);
+  if (chooses_host) config.host_experts = SettleHostExperts(spec, config, machine, comms, context);
+  const MemoryPlanner planner(spec, config, machine, comms);
   MemoryPlan memory = planner.ForContext(context);
-  plan.context_that_fits = memory.fits() ? context : planner.LargestContext(context);
-  if (!memory.fits() && config.context == 0 && plan.context_that_fits >= kContextStep) {
-    context = plan.context_that_fits / kContextStep * kContextStep;
+  int context_that_fits = memory.fits() ? context : planner.LargestContext(context);
+  if (!memory.fits() && config.context == 0 && context_that_fits >= kContextStep) {
+    context = context_that_fits / kContextStep * kContextStep;
     memory = planner.ForContext(context);
   }
-  plan.fit =
+  const absl::Status fit =
       memory.fits() ? CheckHostMemory(spec, machine, memory) : DoesNotFit(config, machine, memory, context);
-  if (memory.fits() && !plan.fit.ok()) plan.context_that_fits = 0;
+  if (memory.fits() && !fit.ok()) context_that_fits = 0;
   const size_t host_bytes = HostBytes(memory.dies);
-  if (config.sequences == 0) memory = WithMoreSequences(spec, config, machine, plan.comms, std::move(memory));
-  if (config.context == 0 && context == basic) {
+  if (config.sequences == 0) memory = WithMoreSequences(spec, config, machine, comms, std::move(memory));
+  if (config.context == 0 && context == basic)
     memory = planner.Lengthened(std::move(memory), longest, kContextStep);
-    context = memory.capacity.context;
-  }
   if (config.cache_tokens == 0)
     memory = planner.WithLargerPool(memory, memory.capacity.sequences + kIdleContexts);
+
+  SchemePlan option;
   option.excess_bytes = memory.excess_bytes();
-
-  plan.arrangement = std::move(memory.arrangement);
-  plan.capacity = memory.capacity;
-  plan.links = std::move(memory.links);
-  plan.dies = std::move(memory.dies);
-  if (plan.arrangement.streaming) {
-    plan.arrangement.streaming =
-        config.stream_share ? Streaming{*config.stream_share, 0} : PredictedStreaming(machine, plan.comms[0]);
-  }
-
-  plan.config = config;
-  if (config.scheme == Scheme::kTp) plan.config.tp_size = plan.arrangement.group_size;
-  if (config.layer_split.empty()) {
-    plan.config.layer_split.assign(plan.arrangement.stage_layers.begin(),
-                                   plan.arrangement.stage_layers.end());
-  }
-  plan.config.context = context;
-  plan.config.sequences = plan.capacity.sequences;
-  plan.config.chunk = plan.capacity.chunk;
-  if (config.cache_tokens == 0) plan.config.cache_tokens = (plan.capacity.pages - 1) * kPageTokens;
-  plan.config.kv = plan.capacity.cache_type;
+  Plan& plan = option.plan = PlanOf(std::move(memory), config, machine, comms);
+  plan.fit = fit;
+  plan.context_that_fits = context_that_fits;
   config.tp_size = given_tp_size;
   plan.choices = Choices(spec, config, machine, plan);
   Predict(spec, machine, plan);

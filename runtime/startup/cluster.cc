@@ -18,6 +18,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "models/quoted.h"
 #include "runtime/plan/cluster.h"
+#include "runtime/plan/host_placement.h"
 
 namespace tandem {
 
@@ -166,6 +167,7 @@ absl::StatusOr<RunConfig> ShareConfig(World& world, const RunConfig& own) {
   config.dies = own.dies;
   config.threads = own.threads;
   config.nccl_lib = own.nccl_lib;
+  world.SetPatience(absl::Seconds(config.timeout_s));
   return config;
 }
 
@@ -220,6 +222,9 @@ absl::StatusOr<Plan> PlanRanks(const ModelSpec& spec, const RunConfig& config, c
     return absl::FailedPreconditionError(absl::StrCat(world.Name(rank), " has made another plan than ",
                                                       world.Name(0), "; build both from the same source"));
   }
+  if (plan.config.host_experts > 0)
+    plan.capacity.host_threads =
+        HostThreadsPerDie(OverAllDies(plan.config, dies.machine), dies.machine, world.rank());
   return plan;
 }
 

@@ -1,6 +1,7 @@
 """Several ranks under mpirun: the results of one process, the refusals, and ranks that die or stop."""
 
 import concurrent.futures
+import ctypes
 import json
 import os
 import re
@@ -238,6 +239,41 @@ def test_a_lost_rank_is_named_and_no_process_is_left(
         if number == signal.SIGSTOP and rank != 0:  # That blocks no other rank's MPI.
             assert "no longer answer:" not in server.log()
         eventually(lambda: not any(map(ranks.is_running, server.pids)))
+
+
+def test_a_rank_whose_main_thread_stalls_is_named_after_rank_0s_timeout(
+    tandem: Tandem, reciting_model: Path
+) -> None:
+    """Its heartbeat goes on. Only rank 0 is given the timeout."""
+    seize, interrupt, detach = 0x4206, 0x4207, 17
+    ptrace = ctypes.CDLL(None).ptrace
+    second = [tandem.path, "serve", reciting_model, *ONE]
+    with RankServer(1, tandem.path, reciting_model, *ONE, "--timeout", 3, ":", "-n", 1, *second) as server:
+        if ptrace(seize, server.pids[1], None, None) != 0:
+            pytest.skip("this system does not allow ptrace")
+        try:
+            assert ptrace(interrupt, server.pids[1], None, None) == 0
+            os.waitpid(server.pids[1], 0)
+            answer = server.ask("/v1/completions", {"prompt": "Hi"})
+        finally:
+            if ptrace(detach, server.pids[1], None, None) != 0:
+                os.waitpid(server.pids[1], 0)
+        assert answer.status == 500
+        # If it was stopped within MPI, so was the heartbeat.
+        cause = r"rank 1 \(\S+\)(: it has stalled between two steps for 3s| no longer answers)"
+        assert re.match(cause, answer.json()["error"]["message"])
+        assert server.process.wait(120) != 0
+
+
+def test_each_rank_gives_its_host_experts_its_own_threads(tandem: Tandem, hybrid: Path) -> None:
+    def threads_of_rank_1(of_rank_0: int) -> int:
+        flags = [hybrid, "--dies", "cpu:1", "--host-experts", 4, "--threads"]
+        with RankServer(
+            1, tandem.path, *flags, of_rank_0, ":", "-n", 1, tandem.path, "serve", *flags, 4
+        ) as server:
+            return len(os.listdir(f"/proc/{server.pids[1]}/task"))
+
+    assert threads_of_rank_1(1) == threads_of_rank_1(4)
 
 
 def refusal(*commands: list[object], status: int = 1) -> str:

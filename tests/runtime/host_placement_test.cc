@@ -53,7 +53,9 @@ TEST_F(HostPlacementTest, AutoTakesTheFewestLayersAndNamesThePrice) {
     ASSERT_OK(plan.fit);
     const int layers = plan.config.host_experts.value_or(0);
     EXPECT_GE(plan.config.context, 32768);
-    EXPECT_EQ(plan.config.chunk, 2048);
+    ASSERT_OK_AND_ASSIGN(const Plan whole_chunk, Try("chunk=2048 scheme=" + scheme, too_large_));
+    EXPECT_LE(layers, whole_chunk.config.host_experts);
+    EXPECT_GE(1.1 * plan.predicted_prefill_tokens_per_s, whole_chunk.predicted_prefill_tokens_per_s);
     EXPECT_THAT(plan.choices, Contains(AllOf(HasSubstr(absl::StrCat("--host-experts ", layers, " (")),
                                              HasSubstr("where larger dies would give"))));
     // 256 experts have three matrices each, of which a token reads 8.
@@ -63,10 +65,23 @@ TEST_F(HostPlacementTest, AutoTakesTheFewestLayersAndNamesThePrice) {
     EXPECT_EQ(plan.host_bytes_per_token, layers * kLayerBytes / 32);
 
     const std::string fewer =
-        absl::StrCat("scheme=", scheme, " ctx=32768 chunk=2048 host-experts=", layers - 1);
+        absl::StrCat("scheme=", scheme, " ctx=32768 chunk=", plan.config.chunk, " host-experts=", layers - 1);
     ASSERT_OK_AND_ASSIGN(const Plan tight, Try(fewer, too_large_));
     EXPECT_THAT(ErrorOf(tight.fit), HasSubstr("--host-experts auto")) << scheme;
   }
+}
+
+TEST_F(HostPlacementTest, AFurtherLayerGoesToTheHostOnlyIfPromptsGain) {
+  machine_ = K80Machine({0, 1, 2, 3});
+  const std::string flags = "dies=cuda:0,1,2,3 scheme=layer ctx=32768 die-memory=7GiB";
+  ASSERT_OK_AND_ASSIGN(const Plan plan, Try(flags, too_large_));
+  ASSERT_OK_AND_ASSIGN(const Plan whole_chunk, Try(flags + " chunk=2048", too_large_));
+  ASSERT_OK(plan.fit);
+  ASSERT_OK(whole_chunk.fit);
+  EXPECT_GT(plan.config.host_experts, 0);
+  EXPECT_LT(plan.config.host_experts, whole_chunk.config.host_experts);
+  EXPECT_LT(plan.predicted_ms, whole_chunk.predicted_ms);
+  EXPECT_GT(plan.predicted_prefill_tokens_per_s, whole_chunk.predicted_prefill_tokens_per_s);
 }
 
 TEST_F(HostPlacementTest, AUsefulContextIsNotPaidForWithSpeed) {
@@ -102,6 +117,7 @@ TEST_F(HostPlacementTest, ASlowerHostFetchesSoonerAndAnyFetchesAWholeChunk) {
   const int usual = fetch_rows("");
   EXPECT_THAT(usual, AllOf(testing::Gt(65), testing::Lt(2048)));
   EXPECT_EQ(fetch_rows("threads=256"), 2048);
+  EXPECT_EQ(Try("scheme=tp threads=256 die-memory=6GiB", too_large_)->config.chunk, 2048);
   machine_.hosts[0].thread_speed = 0.4;
   EXPECT_LT(fetch_rows(""), usual);
 }
