@@ -97,21 +97,21 @@ int ChooseHostLayers(const ModelSpec& spec, RunConfig config, const Machine& mac
   };
   const int for_whole_chunk = holds(all) ? FirstEnough(all - 1, holds) : all;
 
-  // Each layer more slows decode, and leaves room for a longer chunk.
+  // Fewer layers leave room only for a shorter chunk. Between stages that can be a gain, as they overlap
+  // sooner.
   const auto fits = [&](int layers) { return plan(layers, context.wanted).fits(); };
-  int needed = for_whole_chunk;
-  double rate = 0;
-  for (int layers = FirstEnough(for_whole_chunk - 1, fits); layers <= for_whole_chunk; ++layers) {
+  const auto prompt_rate = [&](int layers) {
     MemoryPlan memory = plan(layers, context.wanted);
-    if (!memory.fits()) continue;
     Plan trial = PlanOf(std::move(memory), config, machine, comms);
     // Many threads may promise to beat the bus, but that is too unsure to give up fetching for.
     trial.capacity.host_threads = std::min(trial.capacity.host_threads, Host().threads);
     Predict(spec, machine, trial);
-    if (trial.predicted_prefill_tokens_per_s <= kAboutEqual * rate) continue;
-    needed = layers;
-    rate = trial.predicted_prefill_tokens_per_s;
-  }
+    return trial.predicted_prefill_tokens_per_s;
+  };
+  const int fewest = FirstEnough(for_whole_chunk - 1, fits);
+  const bool gains =
+      fewest < for_whole_chunk && prompt_rate(fewest) > kAboutEqual * prompt_rate(for_whole_chunk);
+  const int needed = gains ? fewest : for_whole_chunk;
   const auto overfills = [&](int layers) {
     return !CheckHostMemory(spec, machine, plan(layers, context.least)).ok();
   };

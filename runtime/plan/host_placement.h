@@ -25,8 +25,8 @@ int LeastHostThreads(const RunConfig& config, const Machine& machine);
 absl::Status CheckHostMemory(const ModelSpec& spec, const Machine& machine, const MemoryPlan& plan);
 
 // For --host-experts auto: none if the dies hold a context of `useful` tokens, and otherwise the fewest with
-// which they hold `wanted`, or more if the longer chunk that this leaves room for makes prompts clearly
-// faster. If the host or the dies are too small for that, as many as leave room for `least`.
+// which they hold `wanted` and a whole chunk; or a shorter chunk, if prompts clearly gain by that. If the
+// host or the dies are too small for that, as many as leave room for `least`.
 struct ContextGoals {
   int least;
   int useful;

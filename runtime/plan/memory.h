@@ -36,7 +36,10 @@ class MemoryPlanner {
   // that helps, since a smaller one only costs some speed.
   MemoryPlan ForContext(int context) const;
 
-  // Whether such a context fits with the chunk that suits the dies best.
+  // The chunk that was given, or else the one that suits the dies best.
+  int FirstChunk() const;
+
+  // Whether such a context fits with that.
   bool Holds(int context) const { return Arrange(CapacityFor(context, FirstChunk())).fits(); }
 
   // The largest context below `too_large` that fits, or 0.
@@ -54,7 +57,6 @@ class MemoryPlanner {
   int LeastPages(const Capacity& capacity) const;
   Ring RingFor(const Capacity& capacity) const;
   Capacity CapacityFor(int context, int chunk) const;
-  int FirstChunk() const;
   Arrangement Unstaged() const;
   int SmallestChunk() const;
 

@@ -137,7 +137,7 @@ std::vector<std::string> Choices(const ModelSpec& spec, const RunConfig& given, 
   if (!arrangement.die_weights.empty())
     choices.emplace_back("uneven cuts by free memory (even ones do not fit)");
   if (given.chunk == 0 && plan.fit.ok() &&
-      config.chunk < std::min(config.context, machine.dies[0].prefill_rows)) {
+      config.chunk < std::min(config.context, MemoryPlanner(spec, given, machine, plan.comms).FirstChunk())) {
     choices.push_back(absl::StrCat(Option("chunk"), " ", config.chunk, " (a larger one does not fit)"));
   }
   if (given.context == 0) {

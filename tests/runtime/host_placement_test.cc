@@ -53,9 +53,7 @@ TEST_F(HostPlacementTest, AutoTakesTheFewestLayersAndNamesThePrice) {
     ASSERT_OK(plan.fit);
     const int layers = plan.config.host_experts.value_or(0);
     EXPECT_GE(plan.config.context, 32768);
-    ASSERT_OK_AND_ASSIGN(const Plan whole_chunk, Try("chunk=2048 scheme=" + scheme, too_large_));
-    EXPECT_LE(layers, whole_chunk.config.host_experts);
-    EXPECT_GE(1.1 * plan.predicted_prefill_tokens_per_s, whole_chunk.predicted_prefill_tokens_per_s);
+    EXPECT_EQ(plan.config.chunk, plan.arrangement.stage_layers.size() == 1 ? 2048 : 512) << scheme;
     EXPECT_THAT(plan.choices, Contains(AllOf(HasSubstr(absl::StrCat("--host-experts ", layers, " (")),
                                              HasSubstr("where larger dies would give"))));
     // 256 experts have three matrices each, of which a token reads 8.
@@ -71,7 +69,7 @@ TEST_F(HostPlacementTest, AutoTakesTheFewestLayersAndNamesThePrice) {
   }
 }
 
-TEST_F(HostPlacementTest, AFurtherLayerGoesToTheHostOnlyIfPromptsGain) {
+TEST_F(HostPlacementTest, FewerLayersAndAShorterChunkWinIfTheyAreFasterInBothWays) {
   machine_ = K80Machine({0, 1, 2, 3});
   const std::string flags = "dies=cuda:0,1,2,3 scheme=layer ctx=32768 die-memory=7GiB";
   ASSERT_OK_AND_ASSIGN(const Plan plan, Try(flags, too_large_));
@@ -82,6 +80,7 @@ TEST_F(HostPlacementTest, AFurtherLayerGoesToTheHostOnlyIfPromptsGain) {
   EXPECT_LT(plan.config.host_experts, whole_chunk.config.host_experts);
   EXPECT_LT(plan.predicted_ms, whole_chunk.predicted_ms);
   EXPECT_GT(plan.predicted_prefill_tokens_per_s, whole_chunk.predicted_prefill_tokens_per_s);
+  EXPECT_THAT(plan.choices, Contains(HasSubstr(absl::StrCat("--chunk ", plan.config.chunk, " ("))));
 }
 
 TEST_F(HostPlacementTest, AUsefulContextIsNotPaidForWithSpeed) {
