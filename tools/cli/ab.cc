@@ -3,10 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/match.h"
 #include "kernels/base/status.h"
 #include "models/text/chat_prompt.h"
-#include "models/text/text_file.h"
 #include "runtime/startup/startup.h"
 #include "tools/cli/ab.h"
 #include "tools/cli/model_flags.h"
@@ -68,7 +66,7 @@ class AbCommand final : public Command {
     experiment_.may_add_arm = arm_texts_.empty();
     if (prompt_ && !file_.empty()) return UsageError("give the prompt with -p or with -f, not both");
     if (!file_.empty()) {
-      ASSIGN_OR_RETURN(prompt_, ReadTextFile(file_));
+      ASSIGN_OR_RETURN(prompt_, ReadPrompt(file_, /*raw=*/!IsChat()));
     }
     if (!model_.chat_template.empty() && !IsChat())
       spdlog::warn("--chat-template has no effect on ab, unless it compares drafts on the reply to a prompt");
@@ -91,12 +89,11 @@ class AbCommand final : public Command {
 
  private:
   // Drafts are judged on a real reply, and a chat model gives one only through its template.
-  bool IsChat() const { return prompt_ && !raw_ && ComparesDrafts(experiment_.arms); }
+  bool IsChat() const { return (prompt_ || !file_.empty()) && !raw_ && ComparesDrafts(experiment_.arms); }
 
   absl::StatusOr<std::vector<Token>> Encode(const Tokenizer& tokenizer, const Metadata& metadata) const {
-    std::string text = prompt_.value_or(kDefaultPrompt);
+    const std::string text = prompt_.value_or(kDefaultPrompt);
     if (!IsChat()) return tokenizer.Encode(text);
-    while (!file_.empty() && absl::EndsWith(text, "\n")) text.pop_back();
     if (text.empty()) return std::vector<Token>();
     ASSIGN_OR_RETURN(const ChatTemplate chat, LoadChatTemplate(model_.chat_template, metadata));
     nlohmann::ordered_json request;

@@ -1,5 +1,6 @@
 #include "tools/cli/model_flags.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "models/text/text_file.h"
@@ -34,6 +35,12 @@ absl::StatusOr<std::unique_ptr<Engine>> ModelFlags::Load(const Checkpoint& check
 
 void DeclareChatTemplate(Flags& flags, std::string* file) {
   flags.Path("--chat-template", "A Jinja file to use in place of the model's chat template", file);
+}
+
+absl::StatusOr<std::string> ReadPrompt(const std::string& file, bool raw) {
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(file));
+  while (!raw && absl::EndsWith(text, "\n")) text.pop_back();
+  return text;
 }
 
 absl::StatusOr<ChatTemplate> LoadChatTemplate(const std::string& file, const Metadata& metadata) {

@@ -28,6 +28,9 @@ struct ModelFlags {
 
 void DeclareChatTemplate(Flags& flags, std::string* file);
 
+// As a chat message, and so unless `raw`, it goes without the line ends that an editor leaves at its end.
+absl::StatusOr<std::string> ReadPrompt(const std::string& file, bool raw);
+
 // The template in `file`, or the model's own if that is empty.
 absl::StatusOr<ChatTemplate> LoadChatTemplate(const std::string& file, const Metadata& metadata);
 

@@ -8,7 +8,6 @@
 #include <random>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "kernels/base/status.h"
 #include "models/spec.h"
 #include "models/text/text_file.h"
@@ -142,8 +141,7 @@ class RunCommand final : public Command {
 
   absl::Status ReadPromptFile() {
     if (file_.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(prompt_, ReadTextFile(file_));
-    while (!raw_ && absl::EndsWith(*prompt_, "\n")) prompt_->pop_back();
+    ASSIGN_OR_RETURN(prompt_, ReadPrompt(file_, raw_));
     if (!prompt_->empty()) return absl::OkStatus();
     return absl::InvalidArgumentError((file_ == "-" ? "standard input" : file_) +
                                       " is empty; give some text");

@@ -257,8 +257,7 @@ class Runner {
           !std::exchange(has_warned_, true)) {
         spdlog::warn(
             "the model ends its reply after {} tokens, and what follows says little about drafts; lower -n, "
-            "or "
-            "give a prompt with a longer reply",
+            "or give a prompt with a longer reply",
             event.index + 1);
       }
       return true;

@@ -29,6 +29,11 @@ struct TokenRow {
   std::vector<std::array<double, kParts>> dies = {};  // Empty if they were not recorded.
 };
 
+struct Burst {
+  size_t tokens;
+  double ms;
+};
+
 class RunView {
  public:
   RunView(const Field& report, Document& document) : report_(report), document_(document) {
@@ -213,6 +218,15 @@ class RunView {
     Add({"", "", std::move(table)});
   }
 
+  // A timeline is that of a whole step, which may have given further tokens after its own.
+  Burst BurstFrom(size_t first) const {
+    const std::optional<double>& step = tokens_[first].step;
+    Burst burst = {1, tokens_[first].ms};
+    for (size_t next = first + 1; step && next < tokens_.size() && tokens_[next].step == step; ++next)
+      burst = {burst.tokens + 1, burst.ms + tokens_[next].ms};
+    return burst;
+  }
+
   void AddTimelines() {
     if (timelines_.empty() || decode_ms_.empty()) return;
     const double median = Percentile(decode_ms_, 50);
@@ -223,14 +237,11 @@ class RunView {
       if (tokens_[index].ms > tokens_[slowest].ms) slowest = index;
     }
     const auto note = [&](size_t index, const char* which) {
-      const TokenRow& token = tokens_[index];
-      const auto burst = std::count_if(tokens_.begin(), tokens_.end(), [&](const TokenRow& other) {
-        return token.step && other.step == token.step;
-      });
-      const std::string took = StrCat("Token ", index, ", ", which, ", took ", Figure(token.ms), " ms");
-      if (burst < 2) return took + ".";
-      return StrCat(took, ", as one of ", burst, " from this step of ",
-                    Figure(token.ms * static_cast<double>(burst)), " ms.");
+      const std::string took =
+          StrCat("Token ", index, ", ", which, ", took ", Figure(tokens_[index].ms), " ms");
+      const Burst burst = BurstFrom(index);
+      if (burst.tokens == 1) return took + ".";
+      return StrCat(took, ", as one of ", burst.tokens, " from this step of ", Figure(burst.ms), " ms.");
     };
     Add({"One token's timeline",
          note(typical, "the nearest to the median of those kept in full") +
@@ -360,12 +371,9 @@ class RunView {
       double ms = 0;
       for (size_t index = 0, end = 0; index < tokens_.size(); index = end, start += ms) {
         const TokenRow& token = tokens_[index];
-        ms = token.ms;
-        end = index + 1;
-        // A timeline is that of a whole step, which may have given several tokens.
-        while (timelines_.count(index) > 0 && token.step && end < tokens_.size() &&
-               tokens_[end].step == token.step)
-          ms += tokens_[end++].ms;
+        const Burst burst = timelines_.count(index) > 0 ? BurstFrom(index) : Burst{1, token.ms};
+        ms = burst.ms;
+        end = index + burst.tokens;
         track.spans.push_back(
             {end - index > 1 ? StrCat("tokens ", index, " to ", end - 1) : StrCat("token ", index), kParts,
              start, ms});
